@@ -1,0 +1,1 @@
+"""Plain data: methods, backbones and benchmarks."""

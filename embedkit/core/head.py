@@ -1,0 +1,71 @@
+"""The linear last layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+BLOCK_VALUES = 1 << 22
+
+
+class Matrix(Protocol):
+    """Rows of features: an array, or a file that reads only the rows asked for."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: Any, /) -> np.ndarray: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """`logits = features @ weight.T + bias`, always on raw features."""
+
+    weight: np.ndarray  # classes × width
+    bias: np.ndarray  # classes
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weight", np.ascontiguousarray(self.weight, np.float32))
+        object.__setattr__(self, "bias", np.ascontiguousarray(self.bias, np.float32))
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.weight.T + self.bias
+
+    def predict(self, features: np.ndarray) -> np.ndarray:
+        return self.logits(features).argmax(axis=1)
+
+    def on_raw(self, mean: np.ndarray, scale: np.ndarray | float) -> "Head":
+        """This head, fitted on `(features - mean) / scale`, as a head on raw features."""
+        weight = self.weight.astype(np.float64) / scale
+        return Head(weight, self.bias - weight @ mean)
+
+    def on_scaled(self, mean: np.ndarray, scale: np.ndarray | float) -> "Head":
+        """The inverse of `on_raw`."""
+        return Head(self.weight * scale, self.bias + self.weight.astype(np.float64) @ mean)
+
+
+def average(heads: Sequence[Head]) -> Head:
+    return Head(np.mean([h.weight for h in heads], axis=0), np.mean([h.bias for h in heads], axis=0))
+
+
+def blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:
+    """`rows` in pieces small enough to read at once."""
+    size = max(1, BLOCK_VALUES // width)
+    return [rows[start : start + size] for start in range(0, max(len(rows), 1), size)]
+
+
+def stacked_logits(heads: Sequence[Head], features: Matrix, rows: np.ndarray) -> np.ndarray:
+    """Logits as heads × rows × classes, from one pass over the rows."""
+    stack = Head(np.concatenate([h.weight for h in heads]), np.concatenate([h.bias for h in heads]))
+    logits = np.concatenate([stack.logits(features[block]) for block in blocks(rows, features.shape[1])])
+    return logits.reshape(len(rows), len(heads), len(heads[0].bias)).transpose(1, 0, 2)
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    return np.exp(log_softmax(logits))

@@ -1,0 +1,1 @@
+"""Files: manifests, caches, runs and results."""
