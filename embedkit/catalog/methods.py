@@ -1,0 +1,81 @@
+"""The methods by name."""
+
+from embedkit.core.methods.dfr import Dfr
+from embedkit.core.methods.retrain import Retrain, keep_head
+from embedkit.core.methods.selective import Selective
+from embedkit.core.task import Method
+from embedkit.errors import require_choice
+
+TRAIN_CLASSES = frozenset({"erm.class"})
+POOL_CLASSES = frozenset({"pool.class"})
+POOL_GROUPS = POOL_CLASSES | {"pool.attribute"}
+VAL_GROUPS = POOL_GROUPS | {"tune.class", "tune.attribute"}
+
+_PAPERS = (
+    Method("erm", "The model's own head", keep_head),
+    Method(
+        "linear",
+        "Mehta's linear probe on train, chosen on val",
+        Retrain(
+            rates=(1e-2, 1e-3, 1e-4), decays=(1e-4, 1e-5, 1e-6), role="erm", balance="none", usual_epochs=20
+        ),
+        TRAIN_CLASSES,
+        seeds=(0, 100, 200),
+    ),
+    Method(
+        "retrain",
+        "A fresh head on the held-out pool",
+        Retrain(role="pool", balance="none", usual_epochs=100),
+        POOL_CLASSES,
+    ),
+    Method(
+        "class-balanced",
+        "A fresh head on the pool, with the classes balanced",
+        Retrain(role="pool", balance="class", usual_epochs=100),
+        POOL_CLASSES,
+    ),
+    Method(
+        "dfr-sgd",
+        "LaBonte's DFR: a fresh head on the pool, with the groups balanced",
+        Retrain(role="pool", balance="group", usual_epochs=100),
+        POOL_GROUPS,
+    ),
+    Method("dfr", "The original DFR: 20 L1 fits on group-balanced subsets of val", Dfr(), VAL_GROUPS),
+    Method(
+        "self",
+        "SELF on the rows where an early checkpoint disagrees with the model",
+        Selective(pair=("early", "erm")),
+        POOL_CLASSES,
+    ),
+    Method(
+        "self-dropout",
+        "SELF on the rows where dropout changes the prediction",
+        Selective(pair=("dropout", "erm")),
+        POOL_CLASSES,
+    ),
+    Method(
+        "self-misclassified",
+        "SELF on the rows that the model gets most wrong",
+        Selective(pair=("label", "erm")),
+        POOL_CLASSES,
+    ),
+    Method(
+        "self-early-misclassified",
+        "SELF on the rows that an early checkpoint gets most wrong",
+        Selective(pair=("label", "early")),
+        POOL_CLASSES,
+    ),
+    Method("self-random", "SELF on random rows", Selective(pair=None), POOL_CLASSES),
+)
+
+METHODS = {method.name: method for method in _PAPERS}
+
+# What `probe` compares when no method is named, as far as the cache and its labels allow.
+COMPARED = ("erm", "linear", "retrain", "class-balanced", "dfr-sgd", "dfr", "self", "self-dropout")
+
+
+def find_method(method: str | Method) -> Method:
+    if isinstance(method, Method):
+        return method
+    require_choice("method", method, METHODS)
+    return METHODS[method]

@@ -1,0 +1,210 @@
+"""What a method is given, and what it gives back. Labels reach it only through `Labels`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+
+from embedkit.core.groups import Groups, by_class, groups_of
+from embedkit.core.head import Head, Matrix, stacked_logits
+from embedkit.core.metrics import worst_group_accuracy
+from embedkit.core.partition import ROLES, Partition
+from embedkit.core.rows import Rows
+from embedkit.core.streams import stream
+from embedkit.errors import EmbedkitError, require_choice, some
+
+CHOOSERS = ("auto", "worst-group", "worst-class")
+
+
+class Unsuited(EmbedkitError):
+    """The cache lacks what a method needs. The message completes "METHOD cannot run: "."""
+
+
+class Labels:
+    """Hands out the labels that a method declared, and counts them. It holds no test labels at all."""
+
+    def __init__(self, rows: Rows, partition: Partition, reads: frozenset[str]) -> None:
+        self.class_names = rows.classes
+        self._rows = rows.hide_labels(partition.test).hide_attributes(partition.test)
+        self._groups = groups_of(self._rows)
+        self._roles, self._reads = partition.roles(len(rows)), reads
+        self._used = {"class": np.zeros(len(rows), bool), "attribute": np.zeros(len(rows), bool)}
+        self._has_group = self._rows.labels.known & self._rows.has_attribute
+
+    def with_class(self, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows` that have a class. Asking costs no label."""
+        return rows[self._rows.labels.known[rows]]
+
+    def with_group(self, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows` that have a class and an attribute. Asking costs no label."""
+        return rows[self._has_group[rows]]
+
+    def classes(self, rows: np.ndarray) -> np.ndarray:
+        self._require_declared("class", rows)
+        return self._reveal(rows, attributes=False).members[0]
+
+    def groups(self, rows: np.ndarray) -> Groups:
+        self._require_declared("class", rows)
+        self._require_declared("attribute", rows)
+        return self._reveal(rows, attributes=True)
+
+    def used(self) -> dict[str, int]:
+        """How many rows' class and attribute labels have been read, for fitting or for choosing."""
+        return {kind: int(rows.sum()) for kind, rows in self._used.items()}
+
+    def _reveal(self, rows: np.ndarray, attributes: bool) -> Groups:
+        self._used["class"][self.with_class(rows)] = True
+        if not attributes:
+            return by_class(self._rows.labels.codes[rows], self.class_names)
+        self._used["attribute"][self.with_group(rows)] = True
+        return self._groups.take(rows)
+
+    def _require_declared(self, kind: str, rows: np.ndarray) -> None:
+        for code in np.unique(self._roles[rows]):
+            read = f"{ROLES[code] if code >= 0 else 'unused'}.{kind}"
+            if read not in self._reads:
+                raise EmbedkitError(f"The method read {read!r} labels, which are not among its `reads`.")
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A head, with the settings that led to it."""
+
+    head: Head
+    settings: Mapping[str, Any] = field(default_factory=dict)  # plain JSON values
+    picked: np.ndarray | None = None  # the rows that a selective method fitted on
+    inferred: np.ndarray | None = None  # rows that the method took for a minority, clearest first
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    features: Matrix
+    partition: Partition
+    labels: Labels
+    seed: int
+    head: Head | None = None  # the model's own; if there is one, the `erm` rows trained the backbone
+    early_logits: Mapping[str, np.ndarray] = field(
+        default_factory=dict
+    )  # rows × classes; NaN outside the pool
+    device: str = "cpu"
+    choose_by: str = "auto"
+    notes: list[str] = field(default_factory=list)  # what the user should be told about this fit
+
+    def __post_init__(self) -> None:
+        require_choice("way of choosing", self.choose_by, CHOOSERS)
+
+    @property
+    def classes(self) -> int:
+        return len(self.labels.class_names)
+
+    def random(self, *purpose: str | int | float) -> np.random.Generator:
+        return stream(self.seed, *purpose)
+
+    def own_head(self) -> Head:
+        if self.head is None:
+            raise Unsuited("the cache holds no head. Extract from a `train` run or with --checkpoint.")
+        return self.head
+
+    def fresh_head(self) -> Head:
+        return Head(np.zeros((self.classes, self.features.shape[1])), np.zeros(self.classes))
+
+    def labelled(self, rows: np.ndarray, where: str, attributes: bool = False) -> np.ndarray:
+        """Those of `rows` that have the labels; `where` names them in the error if none has."""
+        found = self.labels.with_group(rows) if attributes else self.labels.with_class(rows)
+        if not len(found):
+            mend = "Name a column with --attribute and fill it" if attributes else "Label some"
+            kind = "class and attribute" if attributes else "class"
+            raise Unsuited(f"no row of {where} has {kind} labels. {mend}.")
+        return found
+
+    def require_every_class(self, labels: np.ndarray, where: str) -> None:
+        absent = np.flatnonzero(np.bincount(labels, minlength=self.classes) == 0)
+        if len(absent):
+            names = some(repr(self.labels.class_names[index]) for index in absent)
+            raise Unsuited(f"{where} has no labelled row of class {names}. Add some, or remove the class.")
+
+    def note_absent(self, groups: Groups, where: str) -> None:
+        if absent := [name for name, count in zip(groups.names, groups.counts(), strict=True) if not count]:
+            self.notes.append(f"{where} has no row of {some(f'[{name}]' for name in absent)}.")
+
+    def choose(
+        self, candidates: Sequence[Fit], rows: np.ndarray | None = None, last_wins: bool = False
+    ) -> Fit:
+        """The candidate with the best worst-group accuracy on the tune rows, or on other held-out `rows`.
+
+        Without attribute labels the worst class decides.
+        """
+        candidates = [fit for fit in candidates if np.isfinite(fit.head.weight).all()]
+        if not candidates:
+            raise Unsuited("every candidate diverged. Lower the learning rates.")
+        if len(candidates) == 1:
+            return candidates[0]
+        rows = self.partition.tune if rows is None else rows
+        grouped = self.choose_by == "worst-group" or (
+            self.choose_by == "auto" and len(self.labels.with_group(rows)) > 0
+        )
+        rows = self.labelled(rows, "val", grouped)
+        groups = self.labels._reveal(rows, grouped)
+        self.note_absent(groups, "the part of val that chose the settings")
+        truth = groups.classes[groups.members.max(axis=0)]
+        logits = stacked_logits([fit.head for fit in candidates], self.features, rows)
+        scores = np.array([worst_group_accuracy(hits, groups) for hits in logits.argmax(axis=2) == truth])
+        best = candidates[np.flatnonzero(scores == scores.max())[-1 if last_wins else 0]]
+        return replace(
+            best, settings={**best.settings, "chosen_by": "worst-group" if grouped else "worst-class"}
+        )
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to get a head.
+
+    `fit` is a frozen dataclass of settings that is called with a `Task`, or a plain function of one.
+    `reads` declares the labels that it fits on, as "ROLE.class" or "ROLE.attribute"; `Task.choose` needs none.
+    """
+
+    name: str
+    summary: str
+    fit: Callable[[Task], Fit]
+    reads: frozenset[str] = frozenset()
+    seeds: tuple[int, ...] = (1, 2, 3)
+
+    def __post_init__(self) -> None:
+        allowed = [f"{role}.{kind}" for role in ROLES[:-1] for kind in ("class", "attribute")]
+        for read in self.reads:
+            require_choice("kind of label", read, allowed)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that users can change, with their values."""
+        fit: Any = self.fit
+        declared = fields(fit) if hasattr(fit, "__dataclass_fields__") else ()
+        return {item.name: getattr(fit, item.name) for item in declared if not item.metadata.get("fixed")}
+
+    def using(self, **settings: Any) -> "Method":
+        """This method with other settings. A single value may stand for a grid of one."""
+        current = self.settings
+        for name in settings:
+            require_choice(f"setting of {self.name}", name, current)
+        fit: Any = self.fit
+        changed = {name: _like(name, current[name], value) for name, value in settings.items()}
+        return replace(self, fit=replace(fit, **changed)) if changed else self
+
+
+def fixed() -> Any:
+    """Marks a field of a method's settings that defines the method, so users cannot change it."""
+    return field(kw_only=True, metadata={"fixed": True})
+
+
+def _like(name: str, current: Any, value: Any) -> Any:
+    """`value` in the shape of `current`, if it is of the same kind."""
+    if isinstance(current, tuple):
+        values = tuple(value) if isinstance(value, list | tuple) else (value,)
+        return tuple(_like(name, current[0], item) for item in values) if current else values
+    kinds: tuple[type, ...] = (int, float) if isinstance(current, float) else (type(current),)
+    if not isinstance(value, (int, type(None)) if current is None else kinds):
+        raise EmbedkitError(
+            f"The setting {name} takes values like {1 if current is None else current!r}, not {value!r}."
+        )
+    return value
