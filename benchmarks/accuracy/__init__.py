@@ -1,0 +1,1 @@
+"""Worst-group accuracy of every method, on tasks cut from real data."""

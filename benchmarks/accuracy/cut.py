@@ -1,0 +1,37 @@
+"""Cutting a task out of a source's rows."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+
+import numpy as np
+
+from benchmarks.accuracy.tasks import Cut, Names
+from embedkit.core.rows import MISSING, SPLITS, Categorical, Rows
+from embedkit.core.streams import stream
+
+Records = Sequence[Mapping[str, str]]
+
+
+def _merged(names: Names, values: Sequence[str]) -> Categorical:
+    code = {part: index for index, name in enumerate(names) for part in name.split("+")}
+    return Categorical(names, np.array([code.get(value, MISSING) for value in values], np.int32))
+
+
+def cut_rows(records: Records, cut: Cut, seed: int, keep_train: bool) -> tuple[np.ndarray, Rows]:
+    """The numbers of the rows drawn, and what is known of them. No original is drawn twice.
+
+    `keep_train` is for a fine-tuned backbone: train stays the rows that trained it.
+    """
+    paths = np.array([record["path"] for record in records], object)
+    _, values, classes, _ = zip(*(path.split("/") for path in paths), strict=True)
+    labels, cue = _merged(cut.classes, classes), _merged(cut.values, values)
+    origins = np.unique([record.get("origin", record["path"]) for record in records], return_inverse=True)[1]
+    splits = np.array([0 if keep_train and record["split"] == "train" else MISSING for record in records])
+    sizes = {"test": (cut.test, cut.test), "val": cut.val, **({} if keep_train else {"train": cut.train})}
+    rng = stream(seed, "cut")
+    for split, label, value in product(sizes, range(len(cut.classes)), range(len(cut.values))):
+        free = (labels.codes == label) & (cue.codes == value) & ~np.isin(origins, origins[splits != MISSING])
+        size = sizes[split][value != label % len(cut.values)]
+        splits[rng.choice(np.flatnonzero(free), size, replace=False)] = SPLITS.index(split)
+    drawn = np.flatnonzero(splits != MISSING)
+    return drawn, Rows(paths, labels, {"cue": cue}, splits.astype(np.int8)).take(drawn)
