@@ -1,0 +1,274 @@
+"""The feature cache: one HDF5 file, only ever seen whole. docs/formats.md describes its layout."""
+
+import json
+import mmap
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import h5py
+import numpy as np
+import xxhash
+
+from embedkit.core.head import Head, blocks
+from embedkit.core.result import Features
+from embedkit.core.rows import Categorical, Rows
+from embedkit.errors import EmbedkitError, some
+from embedkit.store.digests import arrays_digest, fingerprint
+from embedkit.store.files import replacing, require_known_format
+
+FORMAT, FORMAT_VERSION = "embedkit cache", 1
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+HDF5_OVERHEAD_BYTES = 1 << 16
+FLOAT, CHECKSUM = np.dtype("<f4"), np.dtype("<u8")
+STREAMED = ("features", "checksums")
+
+Blocks = Iterable[tuple[np.ndarray, np.ndarray]]  # row numbers, and those rows' features
+
+
+class DamagedCache(EmbedkitError):
+    def __init__(self, path: Path, fault: object) -> None:
+        super().__init__(f"{path} is damaged: {fault}. Copy it again, or repeat the command that made it.")
+
+
+def row_checksums(values: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, values), CHECKSUM, len(values))
+
+
+class StoredFeatures:
+    """The rows of `/features`, read when asked for, and checked the first time."""
+
+    def __init__(self, path: Path, values: np.ndarray, checksums: np.ndarray) -> None:
+        self.path, self.shape = path, values.shape
+        self._values, self._checksums = values, checksums
+        self._checked = np.zeros(len(values), bool)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        rows = np.asarray(rows) if isinstance(rows, np.ndarray | list) else np.arange(self.shape[0])[rows]
+        values = self._values.take(np.flatnonzero(rows) if rows.dtype == bool else rows, axis=0)
+        if not self._checked[rows].all():
+            wrong = row_checksums(values.reshape(-1, self.shape[1])) != self._checksums[rows].ravel()
+            if wrong.any():
+                raise DamagedCache(self.path, f"the features of {wrong.sum():,} rows fail their checksums")
+            self._checked[rows] = True
+        return values
+
+    def intact(self) -> np.ndarray:
+        """Which rows match their checksums."""
+        parts = blocks(np.arange(self.shape[0]), self.shape[1])
+        self._checked = (
+            np.concatenate([row_checksums(self._values[p[0] : p[-1] + 1]) for p in parts]) == self._checksums
+        )
+        return self._checked.copy()
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """All of a cache but its features."""
+
+    rows: Rows
+    width: int
+    provenance: Mapping[str, Any]
+    digests: np.ndarray | None = None  # of each row's input
+    head: Head | None = None
+    early_logits: Mapping[str, np.ndarray] | None = None
+    roles: np.ndarray | None = None
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        early = self.early_logits or {}
+        metadata = {
+            "classes": self.rows.classes,
+            "attributes": [
+                {"name": name, "values": column.names} for name, column in self.rows.attributes.items()
+            ],
+            "early_checkpoints": list(early),
+            "provenance": self.provenance,
+        }
+        arrays = {
+            "metadata": _utf8([json.dumps(metadata)]),
+            "ids": _utf8(self.rows.ids),
+            "labels": self.rows.labels.codes.astype("<i4"),
+            "splits": self.rows.splits.astype("i1"),
+            **{f"attributes/{i}": a.codes.astype("<i4") for i, a in enumerate(self.rows.attributes.values())},
+            **{f"early_logits/{i}": logits.astype(FLOAT) for i, logits in enumerate(early.values())},
+            "input_digests": self.digests,
+            "roles": self.roles,
+            "head/weight": self.head and self.head.weight,
+            "head/bias": self.head and self.head.bias,
+        }
+        return {name: array for name, array in arrays.items() if array is not None}
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    path: Path
+    values: StoredFeatures
+    about: Description
+    checksum: str  # of all but the features
+
+    @property
+    def features(self) -> Features:
+        about = self.about
+        return Features(self.values, about.rows, about.head, about.early_logits or {}, about.roles)
+
+    @property
+    def identity(self) -> str:
+        """Equal for caches with the same rows and features, whatever their labels."""
+        return fingerprint(arrays_digest({"rows": self.values._checksums}), self.about.rows.ids.tolist())
+
+    def verify(self) -> None:
+        if len(broken := np.flatnonzero(~self.values.intact())):
+            raise DamagedCache(
+                self.path, f"the features of {some(self.about.rows.ids[broken])} fail their checksums"
+            )
+
+
+def _utf8(values: Iterable[str]) -> np.ndarray:
+    encoded = np.array([value.encode(errors="backslashreplace") for value in values])
+    return encoded.astype(h5py.string_dtype("utf-8", encoded.itemsize))
+
+
+def is_hdf5(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(HDF5_SIGNATURE)) == HDF5_SIGNATURE
+
+
+def work_folder(path: Path) -> Path:
+    """Where an unfinished extraction keeps its rows."""
+    return path.with_name(f"{path.name}.partial")
+
+
+def open_cache(path: str | Path) -> Cache:
+    path = Path(path)
+    if not path.exists():
+        if work_folder(path).exists():
+            raise EmbedkitError(f"{path} is unfinished. Repeat the `embedkit extract` command; it resumes.")
+        raise EmbedkitError(
+            f"There is no cache {path}. Make one with `embedkit extract` or `embedkit import`."
+        )
+    if not is_hdf5(path):
+        raise EmbedkitError(
+            f"{path} is not an embedkit cache. Caches come from `embedkit extract` or `import`."
+        )
+    try:
+        # One handle serves both reads, so a cache that is replaced meanwhile is still seen whole.
+        with path.open("rb") as handle, h5py.File(handle, "r") as file:
+            return _read(path, handle, file)
+    except EmbedkitError:
+        raise
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, MemoryError, OverflowError) as error:
+        raise DamagedCache(path, error) from None
+
+
+def _read(path: Path, handle: BinaryIO, file: h5py.File) -> Cache:
+    if file.attrs.get("format") != FORMAT.encode():
+        raise EmbedkitError(
+            f"{path} is an HDF5 file, but not an embedkit cache. Bring features in with `embedkit import`."
+        )
+    require_known_format(path, "cache", int(file.attrs["format_version"]), FORMAT_VERSION)
+    names: list[str] = []
+    file.visit(names.append)
+    arrays = {
+        name: file[name][()]
+        for name in names
+        if name not in STREAMED and isinstance(file[name], h5py.Dataset)
+    }
+    checksum = arrays_digest(arrays)
+    if checksum.encode() != file.attrs["checksum"]:
+        raise DamagedCache(path, "its labels or metadata fail their checksum")
+    size, width = len(arrays["ids"]), file["features"].shape[1]
+    mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
+    values = np.frombuffer(mapped, FLOAT, size * width, file["features"].id.get_offset()).reshape(size, width)
+    checksums = np.frombuffer(mapped, CHECKSUM, size, file["checksums"].id.get_offset())
+    return Cache(path, StoredFeatures(path, values, checksums), _description(arrays, width), checksum)
+
+
+def _description(arrays: dict[str, np.ndarray], width: int) -> Description:
+    metadata = json.loads(arrays["metadata"][0])
+    attributes = {
+        attribute["name"]: Categorical(tuple(attribute["values"]), arrays[f"attributes/{index}"])
+        for index, attribute in enumerate(metadata["attributes"])
+    }
+    ids = np.array([value.decode() for value in arrays["ids"].tolist()], object)
+    rows = Rows(ids, Categorical(tuple(metadata["classes"]), arrays["labels"]), attributes, arrays["splits"])
+    head = Head(arrays["head/weight"], arrays["head/bias"]) if "head/weight" in arrays else None
+    early = {
+        name: arrays[f"early_logits/{index}"] for index, name in enumerate(metadata["early_checkpoints"])
+    }
+    return Description(
+        rows, width, metadata["provenance"], arrays.get("input_digests"), head, early, arrays.get("roles")
+    )
+
+
+def previous_cache(path: Path) -> Cache | None:
+    """The cache that a new one at `path` would replace, if usable. Any other kind of file there is an error."""
+    try:
+        return open_cache(path) if path.exists() else None
+    except DamagedCache:
+        return None
+    except EmbedkitError as error:
+        raise type(error)(f"{error} It was left as it is; choose another -o.") from None
+
+
+def write_cache(path: Path, about: Description, features: Blocks) -> Cache:
+    """Write a cache from blocks of rows in any order. `path` changes only once all rows are there."""
+    arrays, size = about.arrays(), len(about.rows)
+    with replacing(path) as temporary:
+        needed = size * (about.width * FLOAT.itemsize + CHECKSUM.itemsize) + sum(
+            a.nbytes for a in arrays.values()
+        )
+        require_room(temporary.parent, needed + HDF5_OVERHEAD_BYTES)
+        with temporary.open("w+b") as handle:
+            offsets = _write_frame(handle, arrays, size, about.width)
+            checksums = _write_features(handle, offsets[0], about, features)
+            handle.seek(offsets[1])
+            handle.write(checksums.data)
+    return open_cache(path)
+
+
+def require_room(folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise EmbedkitError(
+            f"{folder} has {free / 1e6:,.1f} MB free, and the cache needs {needed / 1e6:,.1f} MB. "
+            "Make room and run again; finished work is kept."
+        )
+
+
+def _write_frame(handle: BinaryIO, arrays: dict[str, np.ndarray], size: int, width: int) -> list[int]:
+    """Write all but the streamed datasets, and return their offsets.
+
+    Plain writes fill those in, because HDF5 can crash the process when the disk fills under it.
+    """
+    layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    with h5py.File(handle, "w", alignment_threshold=512, alignment_interval=64) as file:
+        file.attrs.update(
+            format=np.bytes_(FORMAT), format_version=FORMAT_VERSION, checksum=np.bytes_(arrays_digest(arrays))
+        )
+        file.update(arrays)
+        return [
+            file.create_dataset(name, shape, dtype, dcpl=layout, fill_time="never").id.get_offset()
+            for name, shape, dtype in zip(STREAMED, [(size, width), (size,)], [FLOAT, CHECKSUM], strict=True)
+        ]
+
+
+def _write_features(handle: BinaryIO, offset: int, about: Description, features: Blocks) -> np.ndarray:
+    checksums, written = np.zeros(len(about.rows), CHECKSUM), np.zeros(len(about.rows), bool)
+    for rows, block in features:
+        if not len(rows):
+            continue
+        values = np.ascontiguousarray(block, FLOAT)
+        checksums[rows], written[rows] = row_checksums(values), True
+        breaks = np.flatnonzero(np.diff(rows) != 1) + 1
+        for first, run in zip(rows[np.append(0, breaks)], np.split(values, breaks), strict=True):
+            handle.seek(offset + int(first) * about.width * FLOAT.itemsize)
+            handle.write(run.data)
+    if not written.all():
+        raise EmbedkitError(
+            f"No features were made for {some(about.rows.ids[~written])}. Run the command again."
+        )
+    return checksums

@@ -1,0 +1,39 @@
+"""From whatever the user calls DATA to a manifest."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from embedkit.store.folders import read_class_folders
+from embedkit.store.manifest import Data, Manifest, manifest_from_table
+from embedkit.store.table import read_table
+
+
+def as_data(data: Any, attributes: Sequence[str] = ()) -> Data:
+    """`data` as a `Data`; verbs take `attributes` beside it because nearly every call needs them."""
+    data = data if isinstance(data, Data) else Data(data)
+    return replace(data, attributes=attributes) if attributes else data
+
+
+def read_manifest(data: Data, need_labels: bool = True) -> Manifest:
+    if not isinstance(data.source, str | Path):
+        table, root = read_table(data.source, data.wanted), Path.cwd()
+    elif (path := Path(data.source).expanduser()).is_dir() and not (path / "manifest.csv").exists():
+        table, root = read_class_folders(path, data.encoding), path
+    else:
+        path = path / "manifest.csv" if path.is_dir() else path
+        table, root = read_table(path, data.wanted, data.encoding), path.parent
+    return manifest_from_table(table, data, Path(data.root or root).absolute(), need_labels)
+
+
+def describe(data: Data) -> dict[str, Any]:
+    """Plain values from which `Data(**values)` finds the same examples, from any working folder."""
+    values = {item.name: getattr(data, item.name) for item in fields(data)}
+    on_disk = isinstance(data.source, str | Path)
+    return values | {
+        "source": str(Path(data.source).expanduser().absolute()) if on_disk else None,
+        "attributes": list(data.attributes),
+        "columns": dict(data.columns),
+        "root": str(Path(data.root).absolute()) if data.root else None,
+    }

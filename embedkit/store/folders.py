@@ -1,0 +1,62 @@
+"""A folder with a subfolder per class, or per split and then per class, as a table."""
+
+import os
+from pathlib import Path
+
+from embedkit.errors import EmbedkitError, some
+from embedkit.progress import log
+from embedkit.store.manifest import SPLIT_CODES
+from embedkit.store.table import Table
+
+PICTURE_SUFFIXES = {
+    "",
+    *".jpg .jpeg .jpe .jfif .png .webp .avif .tif .tiff .bmp .gif .ppm .pgm .heic".split(),
+}
+SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
+
+
+def read_class_folders(root: Path, encoding: str) -> Table:
+    paths = [path for path in _files(root) if "/" in path]
+    pictures = [path for path in paths if Path(path).suffix.lower() in PICTURE_SUFFIXES]
+    texts = [path for path in paths if path.lower().endswith(".txt")]
+    kept = texts if len(texts) > 2 * len(pictures) else pictures
+    if not kept:
+        raise EmbedkitError(
+            f"{root} has no subfolder with pictures or .txt files. Make one per class, or give a manifest."
+        )
+    if others := sorted(set(paths) - set(kept)):
+        log.warning("%s: passed over %d files of other kinds: %s", root, len(others), some(others, 3))
+    parts = [path.split("/") for path in kept]
+    columns = {"id": kept, "label": [part[0] for part in parts]}
+    tops = set(columns["label"])
+    if splits := {top for top in tops if top.lower() in SPLIT_CODES and not top.isdigit()}:
+        if splits != tops:
+            raise EmbedkitError(
+                f"{root} has {some(sorted(tops - splits))} beside {some(sorted(splits))}. Move all classes into the splits' folders."
+            )
+        columns |= {"split": columns["label"], "label": [part[1] if len(part) > 2 else "" for part in parts]}
+    if kept is texts:
+        columns["text"] = [_read_text(root / path, encoding) for path in kept]
+    else:
+        columns["path"] = kept
+    return Table(str(root), tuple(columns), columns, range(1, len(kept) + 1))
+
+
+def _files(root: Path) -> list[str]:
+    found = []
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        subfolders[:] = filter(_is_users, subfolders)
+        inside = Path(folder).relative_to(root)
+        found += [(inside / name).as_posix() for name in names if _is_users(name)]
+    return sorted(found)
+
+
+def _is_users(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in SYSTEM_NAMES
+
+
+def _read_text(path: Path, encoding: str) -> str:
+    try:
+        return path.read_text(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        raise EmbedkitError(f"{path} is not {encoding} text. Save it as UTF-8, or give --encoding.") from None
