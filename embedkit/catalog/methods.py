@@ -1,7 +1,10 @@
 """The methods by name."""
 
+from embedkit.core.methods.adjust import LogitAdjust
 from embedkit.core.methods.dfr import Dfr
+from embedkit.core.methods.mistakes import Jtt, Xrm
 from embedkit.core.methods.retrain import Retrain, keep_head
+from embedkit.core.methods.reweight import Afr, GroupDro
 from embedkit.core.methods.selective import Selective
 from embedkit.core.task import Method
 from embedkit.errors import require_choice
@@ -68,7 +71,40 @@ _PAPERS = (
     Method("self-random", "SELF on random rows", Selective(pair=None), POOL_CLASSES),
 )
 
-METHODS = {method.name: method for method in _PAPERS}
+_TRAIN_RATES = (1e-2, 1e-3, 1e-4)
+_FURTHER = (
+    Method(
+        "afr",
+        "AFR: the ERM head, refitted on the pool rows that it doubts",
+        Afr(),
+        TRAIN_CLASSES | POOL_CLASSES,
+    ),
+    Method("group-dro", "Group DRO on a fresh head, on the pool", GroupDro(), POOL_GROUPS),
+    Method(
+        "jtt", "JTT: a second head that repeats a first one's mistakes", Jtt(), TRAIN_CLASSES | POOL_CLASSES
+    ),
+    Method(
+        "xrm",
+        "XRM: a head balanced over the groups that two twin heads infer",
+        Xrm(),
+        TRAIN_CLASSES | POOL_CLASSES | {"tune.class"},
+    ),
+    Method("logit-adjust", "The ERM head, less the log of the class prior", LogitAdjust(), TRAIN_CLASSES),
+    Method(
+        "subg",
+        "A fresh head on train, with each group cut to the smallest",
+        Retrain(rates=_TRAIN_RATES, by="subset", role="erm", balance="group", usual_epochs=20),
+        TRAIN_CLASSES | {"erm.attribute"},
+    ),
+    Method(
+        "rwy",
+        "A fresh head on train, with the classes balanced",
+        Retrain(rates=_TRAIN_RATES, role="erm", balance="class", usual_epochs=20),
+        TRAIN_CLASSES,
+    ),
+)
+
+METHODS = {method.name: method for method in (*_PAPERS, *_FURTHER)}
 
 # What `probe` compares when no method is named, as far as the cache and its labels allow.
 COMPARED = ("erm", "linear", "retrain", "class-balanced", "dfr-sgd", "dfr", "self", "self-dropout")

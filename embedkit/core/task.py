@@ -8,13 +8,14 @@ import numpy as np
 
 from embedkit.core.groups import Groups, by_class, groups_of
 from embedkit.core.head import Head, Matrix, stacked_logits
+from embedkit.core.infer import mistake_groups, nearest_other_class
 from embedkit.core.metrics import worst_group_accuracy
 from embedkit.core.partition import ROLES, Partition
 from embedkit.core.rows import Rows
 from embedkit.core.streams import stream
 from embedkit.errors import EmbedkitError, require_choice, some
 
-CHOOSERS = ("auto", "worst-group", "worst-class")
+CHOOSERS = ("auto", "worst-group", "worst-class", "inferred")
 
 
 class Unsuited(EmbedkitError):
@@ -133,11 +134,9 @@ class Task:
     ) -> Fit:
         """The candidate with the best worst-group accuracy on the tune rows, or on other held-out `rows`.
 
-        Without attribute labels the worst class decides.
+        Without attribute labels the worst class decides, or the worst inferred group if `choose_by` says so.
         """
-        candidates = [fit for fit in candidates if np.isfinite(fit.head.weight).all()]
-        if not candidates:
-            raise Unsuited("every candidate diverged. Lower the learning rates.")
+        candidates = _finite(candidates)
         if len(candidates) == 1:
             return candidates[0]
         rows = self.partition.tune if rows is None else rows
@@ -145,15 +144,29 @@ class Task:
             self.choose_by == "auto" and len(self.labels.with_group(rows)) > 0
         )
         rows = self.labelled(rows, "val", grouped)
-        groups = self.labels._reveal(rows, grouped)
+        groups, way = self.labels._reveal(rows, grouped), "worst-group" if grouped else "worst-class"
         self.note_absent(groups, "the part of val that chose the settings")
+        if self.choose_by == "inferred":
+            wrong = nearest_other_class(self.features, rows, groups.members[0])
+            groups, way = mistake_groups(groups.members[0], wrong, groups.names), "inferred"
+        return self.choose_among(candidates, rows, groups, way, last_wins)
+
+    def choose_among(
+        self, candidates: Sequence[Fit], rows: np.ndarray, groups: Groups, way: str, last_wins: bool = False
+    ) -> Fit:
+        """The candidate that does best on the worst of the `groups` of `rows`. `way` goes on record."""
+        candidates = _finite(candidates)
         truth = groups.classes[groups.members.max(axis=0)]
         logits = stacked_logits([fit.head for fit in candidates], self.features, rows)
         scores = np.array([worst_group_accuracy(hits, groups) for hits in logits.argmax(axis=2) == truth])
         best = candidates[np.flatnonzero(scores == scores.max())[-1 if last_wins else 0]]
-        return replace(
-            best, settings={**best.settings, "chosen_by": "worst-group" if grouped else "worst-class"}
-        )
+        return replace(best, settings={**best.settings, "chosen_by": way})
+
+
+def _finite(candidates: Sequence[Fit]) -> list[Fit]:
+    if finite := [fit for fit in candidates if np.isfinite(fit.head.weight).all()]:
+        return finite
+    raise Unsuited("every candidate diverged. Lower the learning rates.")
 
 
 @dataclass(frozen=True)

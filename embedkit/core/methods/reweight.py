@@ -1,0 +1,113 @@
+"""Baselines that reweight the held-out pool: AFR by the ERM head's doubt, group DRO by each group's loss."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from embedkit.core.balance import balanced_weights
+from embedkit.core.fullbatch import Forward, from_stack, to_stack
+from embedkit.core.head import softmax
+from embedkit.core.methods.adjust import erm_head
+from embedkit.core.methods.descent import usual_scaling
+from embedkit.core.methods.retrain import ROLE_WORDS
+from embedkit.core.sample import capped
+from embedkit.core.task import Fit, Task
+from embedkit.errors import EmbedkitError, require_positive
+
+POOL = ROLE_WORDS["pool"]
+# Both papers stop early, so each run is a candidate after these shares of its steps.
+STOPS = (0.05, 0.1, 0.25, 0.5, 1)
+
+
+def _stops(steps: int) -> set[int]:
+    return {max(1, round(share * steps)) for share in STOPS}
+
+
+def _require_grid(name: str, values: tuple[float, ...]) -> None:
+    if not values or not min(values) >= 0:
+        raise EmbedkitError(f"{name} needs at least one value, and none below zero, not {values}.")
+
+
+@dataclass(frozen=True)
+class Afr:
+    """Automatic feature reweighting (Qiu et al. 2023)."""
+
+    gammas: tuple[float, ...] = (4.0, 10.0, 20.0, 1e2, 1e4)
+    penalties: tuple[float, ...] = (0.0, 0.1, 0.3)
+    rate: float = 0.01
+    steps: int = 500
+
+    def __post_init__(self) -> None:
+        _require_grid("gammas", self.gammas)
+        _require_grid("penalties", self.penalties)
+        require_positive("rate", self.rate)
+        require_positive("steps", self.steps)
+
+    def __call__(self, task: Task) -> Fit:
+        rows = task.labelled(task.partition.pool, POOL)
+        rows = rows[capped(task.labels.classes(rows), task.random("rows"))]
+        labels, scaling = task.labels.classes(rows), usual_scaling(task.features, rows)
+        task.require_every_class(labels, POOL)
+        grid = list(product(self.gammas, self.penalties))
+        gammas, penalties = np.array(grid, np.float32).T[:, :, None]
+        inputs, start = scaling.with_ones(task.features[rows]), to_stack(erm_head(task), scaling, 1)
+        confidence = np.exp(-Forward.of(start, inputs).losses(labels))
+        weights = softmax(np.log(balanced_weights(labels)) - gammas * confidence)
+        stack, candidates = start.repeat(len(grid), axis=0), []
+        for step in range(1, self.steps + 1):
+            gradient = Forward.of(stack, inputs).gradient(labels, weights)
+            gradient += 2 * penalties[:, None] * (stack - start)
+            stack -= (
+                self.rate * gradient / np.maximum(np.linalg.norm(gradient, axis=(1, 2), keepdims=True), 1)
+            )
+            if step in _stops(self.steps):
+                candidates += [
+                    Fit(head, {"gamma": gamma, "penalty": penalty, "rate": self.rate, "steps": step})
+                    for head, (gamma, penalty) in zip(from_stack(stack, scaling), grid, strict=True)
+                ]
+        return task.choose(candidates)
+
+
+@dataclass(frozen=True)
+class GroupDro:
+    """Group DRO (Sagawa et al. 2020) on a fresh head."""
+
+    etas: tuple[float, ...] = (0.001, 0.01, 0.1)
+    decays: tuple[float, ...] = (1e-4, 1e-2, 1e-1)
+    rate: float = 0.01
+    steps: int = 500
+
+    def __post_init__(self) -> None:
+        _require_grid("etas", self.etas)
+        _require_grid("decays", self.decays)
+        require_positive("rate", self.rate)
+        require_positive("steps", self.steps)
+
+    def __call__(self, task: Task) -> Fit:
+        rows = task.labelled(task.partition.pool, POOL, attributes=True)
+        groups = task.labels.groups(rows)
+        task.note_absent(groups, POOL)
+        kept = capped(groups.cells(), task.random("rows"))
+        rows, cells = rows[kept], np.unique(groups.cells()[kept], return_inverse=True)[1]
+        labels, scaling = task.labels.classes(rows), usual_scaling(task.features, rows)
+        task.require_every_class(labels, POOL)
+        grid = list(product(self.etas, self.decays))
+        etas, decays = np.array(grid, np.float32).T[:, :, None]
+        inputs, stack = (
+            scaling.with_ones(task.features[rows]),
+            to_stack(task.fresh_head(), scaling, len(grid)),
+        )
+        sizes = np.bincount(cells)
+        log_shares, candidates = np.zeros((len(grid), len(sizes))), []
+        for step in range(1, self.steps + 1):
+            forward = Forward.of(stack, inputs)
+            log_shares += etas * [np.bincount(cells, losses) / sizes for losses in forward.losses(labels)]
+            weights = (softmax(log_shares) / sizes)[:, cells]
+            stack -= self.rate * (forward.gradient(labels, weights) + decays[:, None] * stack)
+            if step in _stops(self.steps):
+                candidates += [
+                    Fit(head, {"eta": eta, "decay": decay, "rate": self.rate, "steps": step})
+                    for head, (eta, decay) in zip(from_stack(stack, scaling), grid, strict=True)
+                ]
+        return task.choose(candidates, last_wins=True)
