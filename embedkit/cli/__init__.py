@@ -1,0 +1,51 @@
+"""The command line. It only parses and prints; each verb imports its work when it runs."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+
+import typer
+
+from embedkit.errors import EmbedkitError
+
+# Each verb is the function `command` of the module with its name.
+VERBS = ("demo", "inspect", "train", "extract", "import", "probe", "list")
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Run a backbone once, then repair a classifier's minority groups on the cached features.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for verb in VERBS:
+        app.command(verb)(import_module(f"embedkit.cli.{verb}").command)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    log, handler = logging.getLogger("embedkit"), logging.StreamHandler(_Stderr())
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        make_app()(arguments, prog_name="embedkit")
+    except (EmbedkitError, OSError, MemoryError) as error:
+        print(f"Error: {str(error) or 'out of memory'}", file=sys.stderr)
+        sys.exit(1)
+    finally:
+        log.removeHandler(handler)
+
+
+class _Stderr:
+    """Whatever standard error is at the moment; a progress bar swaps it, to print messages above itself."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()

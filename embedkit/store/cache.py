@@ -87,7 +87,7 @@ class Description:
             "provenance": self.provenance,
         }
         arrays = {
-            "metadata": _utf8([json.dumps(metadata)]),
+            "metadata": _utf8([json.dumps(metadata, sort_keys=True)]),
             "ids": _utf8(self.rows.ids),
             "labels": self.rows.labels.codes.astype("<i4"),
             "splits": self.rows.splits.astype("i1"),

@@ -1,0 +1,115 @@
+"""The part of extraction that needs the model: what it is, and running it on the rows that are lacking."""
+
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedkit.errors import EmbedkitError
+from embedkit.nets.backbone import Backbone
+from embedkit.nets.checkpoints import load_checkpoint
+from embedkit.nets.classes import class_order
+from embedkit.nets.devices import find_device
+from embedkit.nets.embed import Embedder
+from embedkit.nets.inputs import TextSteps
+from embedkit.nets.loading import load_backbone, require_same_kind
+from embedkit.nets.options import BackboneSpec, Compute
+from embedkit.nets.passes import Job, run_job
+from embedkit.nets.tuning import Tuning, tune
+from embedkit.progress import log, progress
+from embedkit.store.digests import fingerprint
+from embedkit.store.manifest import Manifest
+from embedkit.store.run import Run
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """One set of weights, and how another process can load the same."""
+
+    backbone: Backbone
+    spec: BackboneSpec
+    early: Path | None = None
+
+    def fingerprint(self, compute: Compute) -> str:
+        return fingerprint(self.backbone.fingerprint(with_head=self.early is not None), compute.precision)
+
+
+Runner = Callable[[Weights, Tuning, Compute, Job, Callable[[int], None]], dict[bytes, str]]
+
+
+def run_here(
+    weights: Weights, tuning: Tuning, compute: Compute, job: Job, advance: Callable[[int], None]
+) -> dict[bytes, str]:
+    embedder = Embedder(weights.backbone, tuning, job.inputs, find_device(compute.device), compute.batch_size)
+    return run_job(embedder, job, advance)
+
+
+class Extractor:
+    def __init__(
+        self,
+        spec: BackboneSpec,
+        compute: Compute,
+        manifest: Manifest,
+        run: Run | None,
+        runner: Runner | None = None,
+    ) -> None:
+        self.compute, self.device, self.runner = compute, find_device(compute.device), runner or run_here
+        backbone = load_backbone(spec)
+        require_same_kind(backbone, manifest)
+        self.classes = class_order(backbone, spec, manifest.rows.classes, insist=bool(run or spec.checkpoint))
+        self.final = Weights(replace(backbone, trained_head=self.classes is not None), spec)
+        self.head = self.final.backbone.head()
+        self.early_files = {
+            f"{index}: {Path(path).name}": Path(path) for index, path in enumerate(spec.early, 1)
+        }
+        if run and self.head and not spec.early and not spec.checkpoint:
+            self.early_files = run.early
+        self.provenance: dict[str, Any] = {
+            "backbone": backbone.name,
+            "library": backbone.library,
+            "preprocessing": backbone.steps.describe(),
+            "pooling": backbone.pooling,
+            "sources": [str(path.absolute()) for path in (*backbone.sources, *self.early_files.values())],
+            "fingerprint": self.final.fingerprint(compute),
+        }
+        if isinstance(backbone.steps, TextSteps):
+            self.provenance["truncated"] = count = backbone.steps.count_truncated(manifest.inputs)
+            if count:
+                log.warning(
+                    "%d of %d texts are cut to %d tokens (see --max-length).",
+                    count,
+                    len(manifest),
+                    backbone.steps.max_length,
+                )
+        # A bad early file should stop the job before the long pass, not after it.
+        self.provenance["early_fingerprints"] = {
+            name: weights.fingerprint(compute) for name, weights in self.early()
+        }
+
+    def early(self) -> Iterator[tuple[str, Weights]]:
+        """The early checkpoints, one at a time in one spare model."""
+        spec, final = self.final.spec, self.final.backbone
+        spare = replace(final, model=deepcopy(final.model)) if self.early_files else final
+        for name, path in self.early_files.items():
+            backbone = load_checkpoint(spare, path, spec.checkpoint_prefix)
+            head = backbone.head()
+            if head is None or self.head is None or head.weight.shape != self.head.weight.shape:
+                raise EmbedkitError(
+                    f"{path} has no head like the final model's. Give a checkpoint of the same training."
+                )
+            yield name, Weights(backbone, spec, path)
+
+    def fill(self, title: str, weights: Weights, job: Job) -> dict[bytes, str]:
+        """Run the job. Returns why some inputs gave nothing, by digest."""
+        tuning = tune(weights.backbone, job.inputs, self.compute, self.device)
+        if not weights.early:
+            self.provenance["tuning"] = {**asdict(tuning), "device": str(self.device)}
+        if not (count := int(np.sum(job.wanted))):
+            return {}
+        resumed = f", {len(job.wanted) - count:,} done before" if count < len(job.wanted) else ""
+        log.info("%s: %s rows on %s in %s%s", title, f"{count:,}", self.device, tuning.precision, resumed)
+        with progress(title, count) as advance:
+            return self.runner(weights, tuning, self.compute, job, advance)

@@ -1,0 +1,1 @@
+"""One module per model library. Each has `load` and `save`."""

@@ -1,0 +1,208 @@
+"""transformers models of pictures and texts, by name or from a folder. No weight is used that was not loaded."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import cached_file
+
+from embedkit.errors import EmbedkitError, some
+from embedkit.nets.backbone import Backbone, hub_sources, last_linear, pool
+from embedkit.nets.inputs import Batch, PictureSteps, TextSteps
+from embedkit.nets.libraries.processors import as_processor, picture_steps, text_steps
+from embedkit.nets.options import BackboneSpec
+from embedkit.progress import log
+
+SAFELY = {"trust_remote_code": False}
+# Settings that describe the head or the file, and leave the features as they are.
+NOT_ARCHITECTURE = ("_name_or_path", "id2label", "label2id", "transformers_version", "problem_type")
+SENTENCE_POOLINGS = {"cls": "cls", "cls_token": "cls", "mean": "mean", "mean_tokens": "mean", "max": "max", "max_tokens": "max", "lasttoken": "last"}  # fmt: skip
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide the library's report of missing weights, which are checked here instead."""
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@_quietly()
+def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
+    """`name` is a repository or `local-dir:FOLDER`. With `classifier`, the model gets a last layer even if new."""
+    name = name.removeprefix("local-dir:")
+    config = transformers.AutoConfig.from_pretrained(name, **SAFELY)
+    pictures = hasattr(config, "num_channels") or hasattr(config, "vision_config")
+    kind = (
+        transformers.AutoModelForImageClassification
+        if pictures
+        else transformers.AutoModelForSequenceClassification
+    )
+    fine_tuned = any(
+        known.endswith(("SequenceClassification", "ImageClassification"))
+        for known in config.architectures or ()
+    )
+    sentence = {} if pictures or fine_tuned else _sentence_settings(name)
+    processor = transformers.AutoImageProcessor.from_pretrained(name, **SAFELY) if pictures else None
+    steps = (
+        picture_steps(processor, spec)
+        if pictures
+        else text_steps(name, config, sentence.get("max_length"), spec)
+    )
+    if isinstance(steps, TextSteps):
+        config.pad_token_id = steps.tokenizer.pad_token_id
+    backbone = partial(
+        Backbone,
+        name=name if Path(name).is_dir() else f"hf:{name}",
+        library="transformers",
+        steps=steps,
+        architecture={key: value for key, value in config.to_dict().items() if key not in NOT_ARCHITECTURE},
+        sources=(Path(name),) if Path(name).is_dir() else hub_sources(name),
+        processor=processor,
+    )
+    must_classify = classifier or spec.checkpoint is not None
+    pooling = spec.pooling or (None if must_classify else sentence.get("pooling"))
+    if must_classify and spec.pooling:
+        raise EmbedkitError("A transformers classifier keeps its own pooling. Leave out --pooling.")
+    if must_classify or (not pooling and type(config) in kind._model_mapping):
+        model, missing = (
+            (kind.from_config(config, dtype=torch.float32, **SAFELY), set())
+            if spec.checkpoint
+            else _read(kind, name, config)
+        )
+        last = last_linear(model) or ""
+        untrained = {key for key in missing if not key.startswith(f"{last}.")}
+        _require_loaded(
+            name,
+            {
+                key
+                for key in untrained
+                if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key
+            },
+        )
+        if must_classify or not untrained:
+            labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
+            return backbone(
+                model=model.eval(),
+                forward=partial(_logits, _extras(model, steps)),
+                last_layers=(last,),
+                class_names=None if all(re.fullmatch(r"LABEL_\d+", label) for label in labels) else labels,
+                trained_head=not missing,
+            )
+    model, missing = _read(transformers.AutoModel, name, config)
+    model = getattr(model, "vision_model", model) if pictures else model
+    model = model.get_encoder() if config.is_encoder_decoder else model
+    pooling = pooling or "mean"
+    _require_loaded(name, {key for key in missing if "pooler" not in key or pooling == "pooler"})
+    for key in {key.rpartition(".")[0] for key in missing}:
+        model.set_submodule(key, torch.nn.Identity())  # its random weights would change the fingerprint
+    unit = bool(sentence.get("normalize")) and not spec.pooling
+    forward = partial(_pooled, _extras(model, steps), pooling, unit)
+    return backbone(
+        model=model.eval(),
+        forward=forward,
+        last_layers=(),
+        pooling=pooling + (", unit length" if unit else ""),
+    )
+
+
+def _read(kind: Any, name: str, config: Any) -> tuple[Any, set[str]]:
+    model, report = kind.from_pretrained(
+        name, config=config, dtype=torch.float32, output_loading_info=True, **SAFELY
+    )
+    return model, set(report["missing_keys"])
+
+
+def _require_loaded(name: str, missing: set[str]) -> None:
+    if missing:
+        raise EmbedkitError(
+            f"{name} has no weights for {some(sorted(missing))}, so its features would be random. "
+            "Check the files, or choose a --pooling that does not need them."
+        )
+
+
+def _json(name: str, file: str) -> Any:
+    path = cached_file(
+        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return json.loads(Path(path).read_text()) if path else {}
+
+
+def _sentence_settings(name: str) -> dict[str, Any]:
+    """The pooling, normalising and length that a sentence-transformers model declares."""
+    modules = {module["type"].rpartition(".")[2]: module["path"] for module in _json(name, "modules.json")}
+    if "Pooling" not in modules:
+        return {}
+    settings = _json(name, f"{modules['Pooling']}/config.json")
+    modes = [key.removeprefix("pooling_mode_") for key, chosen in settings.items() if chosen is True]
+    pooling = next(
+        (SENTENCE_POOLINGS[m] for m in [str(settings.get("pooling_mode")), *modes] if m in SENTENCE_POOLINGS),
+        "mean",
+    )
+    if "Dense" in modules:
+        log.info("%s: the features are the %s-pooled tokens, before the model's dense layers.", name, pooling)
+    order = list(modules)
+    normalize = "Normalize" in order and "Dense" not in order[: order.index("Normalize")]
+    return {
+        "pooling": pooling,
+        "normalize": normalize,
+        "max_length": _json(name, "sentence_bert_config.json").get("max_seq_length"),
+    }
+
+
+def _extras(model: Any, steps: PictureSteps | TextSteps) -> dict[str, bool]:
+    """A vision transformer must be told when pictures come at another size than its own."""
+    stretches = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    if isinstance(steps, PictureSteps) and stretches and steps.crop != (model.config.image_size,) * 2:
+        return {"interpolate_pos_encoding": True}
+    return {}
+
+
+def _logits(extras: dict[str, bool], model: Any, batch: Batch) -> torch.Tensor:
+    return model(**batch, **extras).logits
+
+
+def _pooled(extras: dict[str, bool], how: str, unit: bool, model: Any, batch: Batch) -> torch.Tensor:
+    output = model(**batch, **extras)
+    hidden = output.last_hidden_state
+    if (how == "pooler" and getattr(output, "pooler_output", None) is None) or (
+        how == "cls" and hidden.ndim == 4
+    ):
+        raise EmbedkitError(f"This model has no {how!r} pooling. Choose mean or max.")
+    if how == "pooler":
+        return output.pooler_output
+    prefix = hasattr(getattr(model, "embeddings", None), "cls_token") + getattr(
+        model.config, "num_register_tokens", 0
+    )
+    pooled = pool(
+        hidden.flatten(2).mT if hidden.ndim == 4 else hidden, batch.get("attention_mask"), how, prefix
+    )
+    return torch.nn.functional.normalize(pooled) if unit else pooled
+
+
+@_quietly()
+def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
+    """A folder for `from_pretrained`, with the preprocessing that embedkit used."""
+    model: Any = backbone.model
+    model.config.id2label = dict(enumerate(classes))
+    model.config.label2id = {name: index for index, name in enumerate(classes)}
+    model.save_pretrained(folder)
+    if isinstance(backbone.steps, TextSteps):
+        backbone.steps.tokenizer.model_max_length = backbone.steps.max_length
+        backbone.steps.tokenizer.save_pretrained(folder)
+    else:
+        as_processor(backbone.steps, backbone.processor).save_pretrained(folder)

@@ -1,0 +1,288 @@
+"""ERM fine-tuning. Every random draw derives from the seed and the step, so a resumed run ends the same."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+
+from embedkit.core.balance import balanced_weights, draw_batches
+from embedkit.core.groups import by_class, groups_of
+from embedkit.core.metrics import score
+from embedkit.core.minibatch import rate_factor
+from embedkit.core.partition import Partition
+from embedkit.core.streams import stream
+from embedkit.errors import EmbedkitError
+from embedkit.nets.backbone import Backbone
+from embedkit.nets.devices import decoders, find_device, moved, native_precisions, pinned
+from embedkit.nets.embed import Embedder
+from embedkit.nets.inputs import Batch, TextSteps, ahead
+from embedkit.nets.loading import save_backbone
+from embedkit.nets.options import Compute, Training
+from embedkit.nets.tuning import Tuning
+from embedkit.progress import log, progress
+from embedkit.store.files import replacing
+from embedkit.store.manifest import Manifest
+from embedkit.store.run import EARLY_PERCENTS, Run
+
+SAVE_EVERY_SECONDS = 300.0
+TEXT_PIECE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Team:
+    """This process among those that `torchrun` started; otherwise a team of one."""
+
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def wait(self) -> None:
+        if self.size > 1:
+            dist.barrier()
+
+    def total(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+
+@contextmanager
+def join_team(device_name: str) -> Iterator[Team]:
+    device, size = find_device(device_name), int(os.environ.get("WORLD_SIZE", "1"))
+    if size == 1:
+        yield Team(0, 1, device)
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    joins = not dist.is_initialized()
+    if joins:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Team(dist.get_rank(), size, device)
+    finally:
+        if joins:
+            dist.destroy_process_group()
+
+
+def seed_torch(seed: int, *purpose: str | int) -> None:
+    torch.manual_seed(int(stream(seed, *purpose).integers(1 << 62)))
+
+
+class Trainer:
+    def __init__(
+        self,
+        backbone: Backbone,
+        manifest: Manifest,
+        partition: Partition,
+        settings: Training,
+        compute: Compute,
+        team: Team,
+    ) -> None:
+        assert settings.epochs and settings.rate and settings.schedule
+        self.backbone, self.manifest, self.settings, self.team = backbone, manifest, settings, team
+        self.rate, self.schedule = settings.rate, settings.schedule
+        known = manifest.rows.labels.known
+        self.rows = partition.erm[known[partition.erm]]
+        val = np.setdiff1d(manifest.rows.in_split("val"), partition.erm)
+        self.val = val[known[val]]
+        if min(len(self.rows), settings.batch_size) < team.size:
+            raise EmbedkitError(f"A batch is shared among {team.size} processes. Raise --batch-size.")
+        self.per_epoch = -(-len(self.rows) // settings.batch_size)
+        self.steps = settings.epochs * self.per_epoch
+        self.precision = _precision(compute.precision, team.device)
+        self.net = backbone.logits_net().to(team.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizer = _optimizer(self.net, settings)
+        self.scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "float16")
+        self.loss = torch.zeros((), device=team.device)  # summed over this epoch's steps
+
+    def train(self, run: Run) -> None:
+        step = self._resume(run.state) if run.state.exists() else 0
+        history = run.history()[: step // self.per_epoch]
+        model = self.net
+        if self.team.size > 1:
+            model = torch.nn.parallel.DistributedDataParallel(self.net, find_unused_parameters=True)
+        saved = time.monotonic()
+        with progress("Training", self.steps - step, "steps") as advance:
+            for pieces in ahead(self._prepare, self._batches(step), self._threads()):
+                self._step(model, pieces, step)
+                step += 1
+                advance(1)
+                if ends_epoch := step % self.per_epoch == 0:
+                    history.append(self._end_epoch(step // self.per_epoch))
+                if not self.team.leads:
+                    continue
+                for percent, path in zip(EARLY_PERCENTS, run.early.values(), strict=True):
+                    if step == max(1, round(self.steps * percent / 100)):
+                        _write(path, self.backbone.model.state_dict())
+                if ends_epoch:
+                    run.write_history(history)
+                if step < self.steps and (ends_epoch or time.monotonic() - saved > SAVE_EVERY_SECONDS):
+                    _write(run.state, self._state(step))
+                    saved = time.monotonic()
+        if self.team.leads:
+            self.net.to("cpu", memory_format=torch.contiguous_format)
+            with replacing(run.model) as temporary:
+                save_backbone(self.backbone, self.manifest.rows.classes, temporary)
+            run.state.unlink(missing_ok=True)
+
+    def _threads(self) -> int:
+        return 1 if isinstance(self.backbone.steps, TextSteps) else decoders(self.team.device)
+
+    def _batches(self, first: int) -> Iterator[tuple[int, np.ndarray]]:
+        labels = self.manifest.rows.labels.codes[self.rows]
+        weights = balanced_weights(labels) if self.settings.balance == "classes" else None
+        for epoch in range(first // self.per_epoch, self.steps // self.per_epoch):
+            rng = stream(self.settings.seed, "epoch", epoch)
+            batches = draw_batches(len(self.rows), weights, self.per_epoch, self.settings.batch_size, rng)
+            yield from (
+                (step, self.rows[b])
+                for step, b in enumerate(batches, epoch * self.per_epoch)
+                if step >= first
+            )
+
+    def _prepare(self, batch: tuple[int, np.ndarray]) -> list[tuple[Batch, Batch]]:
+        """This process's share of a batch, in pieces: the inputs, and the labels with their weight in the loss."""
+        step, rows = batch
+        steps, inputs, settings = self.backbone.steps, self.manifest.inputs, self.settings
+        places = np.arange(len(rows))[self.team.rank :: self.team.size]
+        pieces = [np.arange(len(places))]
+        prepared: list[Any]
+        if isinstance(steps, TextSteps):
+            prepared = steps.encode([inputs[row] for row in rows[places]])
+            if self.team.device.type == "cpu" and self.team.size == 1:
+                # Pieces of like length give the same gradient with far less padding.
+                order = np.argsort([len(row["input_ids"]) for row in prepared], kind="stable")
+                pieces = np.array_split(order, -(-len(order) // TEXT_PIECE_ROWS))
+        elif settings.augment == "none":
+            prepared = [steps.read(inputs[row]) for row in rows[places]]
+        else:
+            flip = settings.augment == "crop-flip"
+            prepared = [
+                steps.read_augmented(inputs[rows[at]], flip, stream(settings.seed, "augment", step, at))
+                for at in places
+            ]
+        labels = torch.from_numpy(self.manifest.rows.labels.codes[rows[places]]).long()
+        weight = torch.tensor(self.team.size / len(rows))  # the team's gradients are averaged
+        return [
+            (
+                pinned(steps.collate([prepared[at] for at in piece]), self.team.device),
+                {"labels": labels[piece], "weight": weight},
+            )
+            for piece in pieces
+        ]
+
+    def _step(self, model: torch.nn.Module, pieces: list[tuple[Batch, Batch]], step: int) -> None:
+        device = self.team.device
+        seed_torch(self.settings.seed, "dropout", step, self.team.rank)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate * rate_factor(self.schedule, step / self.steps)
+        model.train()
+        for inputs, targets in pieces:
+            with torch.autocast(
+                device.type, getattr(torch, self.precision), enabled=self.precision != "float32"
+            ):
+                logits = model(moved(inputs, device))
+            labels = targets["labels"].to(device)
+            loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum") * targets["weight"]
+            self.scaler.scale(loss).backward()
+            self.loss += loss.detach()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def _end_epoch(self, epoch: int) -> dict[str, Any]:
+        loss = float(self.team.total(self.loss)) / self.team.size / self.per_epoch
+        self.loss.zero_()
+        if not np.isfinite(loss):
+            raise EmbedkitError(
+                f"Training diverged in epoch {epoch}. Train into a new folder with a lower --rate."
+            )
+        record: dict[str, Any] = {"epoch": epoch, "loss": loss, "val": None}
+        line = f"Epoch {epoch}/{self.settings.epochs}: loss {loss:.3f}"
+        if len(self.val):
+            rows = self.manifest.rows.take(self.val)
+            groups = (
+                groups_of(rows) if rows.has_attribute.any() else by_class(rows.labels.codes, rows.classes)
+            )
+            scores = score(self._predict(self.val) == rows.labels.codes, groups)
+            record["val"] = asdict(scores)
+            worst = scores.worst_group
+            line += f", val mean {scores.mean_accuracy:.1%}, worst group {worst.accuracy:.1%} ({worst.name})"
+        if self.team.leads:
+            log.info("%s", line)
+        return record
+
+    def _predict(self, rows: np.ndarray) -> np.ndarray:
+        inputs, head = [self.manifest.inputs[row] for row in rows], self.backbone.head()
+        assert head
+        tuning = Tuning(self.precision, autocast=self.precision != "float32")
+        embedder = Embedder(self.backbone, tuning, inputs, self.team.device, None)
+        predictions = np.zeros(len(rows), np.int64)
+        for batch in embedder.embed(inputs, np.arange(len(rows)) % self.team.size == self.team.rank):
+            predictions[batch.rows] = head.predict(batch.values)
+        return self.team.total(torch.from_numpy(predictions).to(self.team.device)).cpu().numpy()
+
+    def _state(self, step: int) -> dict[str, torch.Tensor]:
+        state = {f"model.{name}": tensor for name, tensor in self.backbone.model.state_dict().items()}
+        for index, values in self.optimizer.state_dict()["state"].items():
+            state |= {
+                f"optimizer.{index}.{name}": value for name, value in values.items() if value is not None
+            }
+        state |= {f"scaler.{name}": torch.tensor(value) for name, value in self.scaler.state_dict().items()}
+        return state | {"step": torch.tensor(step), "loss": self.loss}
+
+    def _resume(self, path: Path) -> int:
+        try:
+            state = load_file(path)
+        except SafetensorError as error:
+            raise EmbedkitError(f"{path} is damaged ({error}). Delete it to train from the start.") from None
+
+        def part(prefix: str) -> dict[str, torch.Tensor]:
+            return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+        self.backbone.model.load_state_dict(part("model."))
+        moments: dict[int, dict[str, torch.Tensor]] = {}
+        parameters = list(self.net.parameters())
+        for key, value in part("optimizer.").items():
+            index, name = key.split(".")
+            like = parameters[int(index)]  # the fused optimizers need the parameter's own memory layout
+            moments.setdefault(int(index), {})[name] = (
+                torch.empty_like(like).copy_(value) if value.shape == like.shape else value
+            )
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        self.scaler.load_state_dict({name: value.item() for name, value in part("scaler.").items()})
+        self.loss.copy_(state["loss"])
+        log.info("Resuming at step %d of %d.", int(state["step"]), self.steps)
+        return int(state["step"])
+
+
+def _precision(asked: str, device: torch.device) -> str:
+    """bfloat16 is preferred for training, since it needs no loss scaling."""
+    return min(native_precisions(device), default="float32") if asked == "auto" else asked
+
+
+def _optimizer(net: torch.nn.Module, settings: Training) -> torch.optim.Optimizer:
+    shared: dict[str, Any] = {"lr": settings.rate, "weight_decay": settings.decay}
+    if settings.optimizer == "adamw":
+        return torch.optim.AdamW(net.parameters(), fused=True, **shared)
+    return torch.optim.SGD(net.parameters(), momentum=settings.momentum, **shared)
+
+
+def _write(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    with replacing(path) as temporary:
+        temporary.write_bytes(save(copies))

@@ -1,0 +1,174 @@
+"""Choosing the fastest way to run a backbone that still gives its float32 features."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cosine_similarity
+from torch.utils.flop_counter import FlopCounterMode
+
+from embedkit.errors import EmbedkitError
+from embedkit.nets.backbone import Backbone, Net, light_copy
+from embedkit.nets.devices import moved, native_precisions
+from embedkit.nets.inputs import Batch, TextSteps
+from embedkit.nets.options import Compute
+from embedkit.nets.shortcuts import SHORTCUTS
+from embedkit.progress import log
+from embedkit.store.pictures import Unreadable
+
+LEAST_COSINE = 0.999
+SAMPLE_ROWS = 16
+SHORTCUT_TOLERANCE = 1e-3
+# Compiling takes 15 to 40 s and saves a tenth to a third, so it pays from about 5,000 ResNet-50 pictures.
+COMPILE_FROM_FLOP = 4e13
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Plain values, so that one process can choose and others follow."""
+
+    precision: str = "float32"
+    autocast: bool = False  # keep float32 weights and sums; slower than casting everything, but more exact
+    quick_decoding: bool = False
+    shortcuts: tuple[str, ...] = ()
+    compile: bool = False
+    cosine: float | None = None  # the sample's lowest against float32, where anything is approximate
+
+
+@torch.no_grad()
+def build_net(backbone: Backbone, tuning: Tuning, sample: Batch, device: torch.device) -> Net:
+    net = backbone.features_net().to(device)
+    for shortcut in SHORTCUTS:
+        if shortcut.__name__ in tuning.shortcuts:
+            shortcut(net, moved(sample, device))
+    if not tuning.autocast:
+        net.input_type = getattr(torch, tuning.precision)
+        net.model.to(net.input_type)
+    return net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+@torch.no_grad()
+def run_net(net: Any, tuning: Tuning, batch: Batch, device: torch.device) -> torch.Tensor:
+    if not tuning.autocast:
+        return net(moved(batch, device))
+    with torch.autocast(device.type, getattr(torch, tuning.precision)):
+        return net(moved(batch, device))
+
+
+def sample_of(backbone: Backbone, inputs: Sequence[Any], count: int, quick: bool = False) -> list[Any]:
+    """Up to `count` prepared inputs from all over the job; fewer where some cannot be read."""
+    steps = backbone.steps
+    spread = [inputs[int(at)] for at in np.linspace(0, len(inputs) - 1, min(count, len(inputs)))]
+    if isinstance(steps, TextSteps):
+        return steps.encode(spread)
+    pictures = []
+    for path in spread:
+        try:
+            pictures.append(steps.read(path, quick))
+        except Unreadable:
+            continue
+    return pictures or [np.full((*steps.crop, 3), 128, np.uint8)]
+
+
+@torch.no_grad()
+def tune(backbone: Backbone, inputs: Sequence[Any], compute: Compute, device: torch.device) -> Tuning:
+    exact = sample_of(backbone, inputs, SAMPLE_ROWS)
+    pair = moved(backbone.steps.collate(exact[:2]), device)
+    plain = backbone.features_net().to(device)
+    try:
+        expected = plain(pair)
+    except (RuntimeError, AssertionError, IndexError) as error:
+        raise EmbedkitError(
+            f"{backbone.name} cannot run on these inputs: {error} Check the size or length asked for."
+        ) from error
+    _require_head_gives_logits(backbone, pair, expected, device)
+    safe = Tuning(shortcuts=tuple(s.__name__ for s in SHORTCUTS if _holds(s, plain, pair, expected)))
+    safe = replace(
+        safe,
+        compile=_worth_compiling(plain, pair, len(inputs), device)
+        if compute.compile is None
+        else compute.compile,
+    )
+    if compute.precision == "float32":
+        return safe
+    quick = (
+        exact
+        if isinstance(backbone.steps, TextSteps)
+        else sample_of(backbone, inputs, SAMPLE_ROWS, quick=True)
+    )
+    can_decode_quickly = quick is not exact and not all(map(np.array_equal, quick, exact))
+    precisions = native_precisions(device) if compute.precision == "auto" else (compute.precision,)
+    if not precisions and not can_decode_quickly:
+        return safe
+
+    def features(tuning: Tuning) -> torch.Tensor:
+        net = build_net(backbone, tuning, backbone.steps.collate(exact[:1]), device)
+        rows = quick if tuning.quick_decoding else exact
+        return torch.cat(
+            [
+                run_net(net, tuning, backbone.steps.collate(rows[at : at + 4]), device)
+                for at in range(0, len(rows), 4)
+            ]
+        )
+
+    reference, chosen = features(safe), safe
+    for candidate in _candidates(safe, precisions, can_decode_quickly):
+        cosine = float(cosine_similarity(features(candidate), reference).min())
+        if cosine >= LEAST_COSINE:
+            chosen = replace(candidate, cosine=cosine)
+            break
+    if precisions and chosen.precision == "float32":
+        log.info(
+            "%s strays from float32 for %s (cosine under %s), so float32 it is.",
+            " or ".join(precisions),
+            backbone.name,
+            LEAST_COSINE,
+        )
+    return chosen
+
+
+def _candidates(safe: Tuning, precisions: Sequence[str], quick: bool) -> Iterator[Tuning]:
+    """The approximate ways, the fastest first."""
+    for quick_decoding in (True, False) if quick else (False,):
+        for autocast in (False, True):
+            for precision in precisions:
+                yield replace(safe, precision=precision, autocast=autocast, quick_decoding=quick_decoding)
+        if quick_decoding:
+            yield replace(safe, quick_decoding=True)
+
+
+def _near(values: torch.Tensor, expected: torch.Tensor, device: torch.device) -> bool:
+    tolerance = SHORTCUT_TOLERANCE * (1 if device.type == "cpu" else 10)  # a GPU's convolutions round to TF32
+    return values.shape == expected.shape and bool((values - expected).norm() <= tolerance * expected.norm())
+
+
+def _holds(shortcut: Any, plain: Net, pair: Batch, expected: torch.Tensor) -> bool:
+    net = light_copy(plain)
+    try:
+        return shortcut(net, pair) and _near(net(pair), expected, expected.device)
+    except (RuntimeError, IndexError, ValueError):  # the model needs what the shortcut left out
+        return False
+
+
+def _require_head_gives_logits(
+    backbone: Backbone, pair: Batch, features: torch.Tensor, device: torch.device
+) -> None:
+    if (head := backbone.head()) is None or not features.isfinite().all():
+        return
+    logits = light_copy(backbone.logits_net()).eval().to(device)(pair).cpu()
+    fits = features.shape[1] == head.weight.shape[1]
+    if not fits or not _near(torch.from_numpy(head.logits(features.cpu().numpy())), logits, device):
+        raise EmbedkitError(
+            f"The logits of {backbone.name} are not its last linear layer's output, so that layer cannot serve as a "
+            "head. Add --no-head to take the features alone."
+        )
+
+
+def _worth_compiling(net: Net, pair: Batch, rows: int, device: torch.device) -> bool:
+    if device.type != "cpu" or "pixels" not in pair or rows < 1000:
+        return False
+    with FlopCounterMode(display=False) as counter:
+        net({"pixels": pair["pixels"][:1]})
+    return counter.get_total_flops() * rows >= COMPILE_FROM_FLOP

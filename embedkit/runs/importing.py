@@ -1,0 +1,68 @@
+"""`import`: a cache from features that were computed elsewhere."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedkit.core.head import blocks
+from embedkit.errors import EmbedkitError, some
+from embedkit.store.cache import Blocks, Cache, Description, previous_cache, write_cache
+from embedkit.store.data import as_data, describe, read_manifest
+from embedkit.store.files import sole_writer
+from embedkit.store.manifest import Manifest
+
+
+def import_features(
+    features: str | Path | np.ndarray, data: Any, output: str | Path, *, attributes: Sequence[str] = ()
+) -> Cache:
+    """Cache an array or .npy file whose row i belongs to row i of `data`."""
+    data, output = as_data(data, attributes), Path(output)
+    manifest = read_manifest(data)
+    manifest.require_classes()
+    on_disk = isinstance(features, str | Path)
+    name = str(features) if on_disk else "the array"
+    values = _mapped(Path(name)) if on_disk else np.asarray(features)
+    if values.ndim != 2 or not values.shape[1] or values.dtype.kind not in "fiub":
+        raise EmbedkitError(
+            f"{name} holds {values.dtype} in the shape {values.shape}. Give numbers as rows × width."
+        )
+    if len(values) != len(manifest):
+        raise EmbedkitError(
+            f"{name} has {len(values):,} rows, but {manifest.source} has {len(manifest):,}. "
+            "Row i of the one must be row i of the other."
+        )
+    provenance = {
+        "backbone": f"imported from {Path(name).name}",
+        "data": describe(data),
+        "split_seed": manifest.split_seed,
+    }
+    with sole_writer(output):
+        previous_cache(output)
+        return write_cache(
+            output, Description(manifest.rows, values.shape[1], provenance), _finite(values, name, manifest)
+        )
+
+
+def _mapped(path: Path) -> np.ndarray:
+    if not path.is_file():
+        raise EmbedkitError(f"There is no file {path}. Check the path.")
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        raise EmbedkitError(
+            f"{path} is not a whole .npy file of numbers ({error}). Write it with numpy.save."
+        ) from None
+
+
+def _finite(values: np.ndarray, name: str, manifest: Manifest) -> Blocks:
+    for rows in blocks(np.arange(len(values)), values.shape[1]):
+        with np.errstate(over="ignore"):
+            block = np.asarray(values[rows[0] : rows[-1] + 1], np.float32)
+        if len(broken := rows[~np.isfinite(block).all(axis=1)]):
+            raise EmbedkitError(
+                f"{name} has NaN, infinite or too large values at row index {some(broken)} "
+                f"(the first is {manifest.where(broken[0])}). Compute those again, or drop them from both files."
+            )
+        yield rows, block

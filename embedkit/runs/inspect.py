@@ -1,0 +1,75 @@
+"""`inspect`: what a data set or a cache holds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedkit.core.groups import groups_of
+from embedkit.core.rows import SPLITS, Rows
+from embedkit.store.cache import FORMAT_VERSION, Cache, is_hdf5, open_cache, work_folder
+from embedkit.store.data import as_data, read_manifest
+from embedkit.store.digests import on_disk
+from embedkit.store.manifest import Manifest
+
+
+def inspect(source: Any, *, attributes: Sequence[str] = (), verify: bool = False) -> dict[str, Any]:
+    """Counts by group and split, and for a cache its provenance. `verify` checks all of a cache's checksums."""
+    data = as_data(source, attributes)
+    path = Path(data.source) if isinstance(data.source, str | Path) else None
+    if (
+        path
+        and path.name
+        and (is_hdf5(path) or path.suffix in (".h5", ".hdf5") or work_folder(path).exists())
+    ):
+        return _of_cache(open_cache(path), verify)
+    return _of_manifest(read_manifest(data, need_labels=False))
+
+
+def _of_cache(cache: Cache, verify: bool) -> dict[str, Any]:
+    if verify:
+        cache.verify()
+    about = cache.about
+    return {
+        "source": str(cache.path),
+        "type": "cache",
+        "format_version": FORMAT_VERSION,
+        "width": about.width,
+        "head": about.head is not None,
+        "early_checkpoints": list(about.early_logits or ()),
+        "verified": verify,
+        "provenance": dict(about.provenance),
+        **_of_rows(about.rows),
+    }
+
+
+def _of_manifest(manifest: Manifest) -> dict[str, Any]:
+    pictures = manifest.inputs if manifest.kind == "picture" else ()
+    missing = [path for path in pictures if not Path(on_disk(path)).is_file()]
+    return {
+        "source": manifest.source,
+        "type": "data",
+        "inputs": manifest.kind,
+        "split_seed": manifest.split_seed,
+        "missing_pictures": len(missing),
+        "first_missing_picture": missing[0] if missing else None,
+        **_of_rows(manifest.rows),
+    }
+
+
+def _of_rows(rows: Rows) -> dict[str, Any]:
+    groups = groups_of(rows)
+    counts = {split: groups.take(rows.in_split(split)).counts().tolist() for split in SPLITS}
+    return {
+        "rows": len(rows),
+        "classes": list(rows.classes),
+        "attributes": list(rows.attributes),
+        "splits": {split: len(rows.in_split(split)) for split in SPLITS},
+        "groups": [
+            {"name": name, **{split: counts[split][index] for split in SPLITS}}
+            for index, name in enumerate(groups.names)
+        ],
+        "without_class": int(np.sum(~rows.labels.known)),
+        "without_attribute": int(np.sum(~rows.has_attribute)) if rows.attributes else 0,
+    }
