@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ def train(
 
     with join_team(compute.device) as team, sole_writer(output) if team.leads else nullcontext():
         seed_torch(settings.seed, "new layers")
-        model = load_backbone(spec, classifier=True)
+        model = replace(load_backbone(spec, classifier=True), trained_head=True)
         require_same_kind(model, manifest)
         model.set_outputs(len(manifest.rows.classes))
         examples = {"inputs": digests[partition.erm], "labels": manifest.rows.labels.codes[partition.erm]}

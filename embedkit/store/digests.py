@@ -118,7 +118,7 @@ def without_leaks(manifest: Manifest, digests: np.ndarray) -> Manifest:
         row, twin = leaks[0]
         raise EmbedkitError(
             f"{manifest.where(row)}: this test input is also in {SPLITS[rows.splits[twin]]}, row "
-            f"{manifest.row_numbers[twin]}, which would flatter the test scores ({len(leaks):,} such test rows in all). "
+            f"{manifest.row_numbers[twin]}, which flatters the scores ({len(leaks):,} such rows in all). "
             "Keep each input in one split, or accept them with --allow-overlap."
         )
     return manifest

@@ -1,6 +1,7 @@
 """A folder with a subfolder per class, or per split and then per class, as a table."""
 
 import os
+import re
 from pathlib import Path
 
 from embedkit.errors import EmbedkitError, some
@@ -8,16 +9,13 @@ from embedkit.progress import log
 from embedkit.store.manifest import SPLIT_CODES
 from embedkit.store.table import Table
 
-PICTURE_SUFFIXES = {
-    "",
-    *[".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".heic"],
-}
+PICTURE_SUFFIX = re.compile(r"|\.(jpe?g|jpe|jfif|jp2|png|webp|avif|tiff?|bmp|gif|p[pg]m|heic)", re.IGNORECASE)
 SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 
 
 def read_class_folders(root: Path, encoding: str) -> Table:
     paths = [path for path in _files(root) if "/" in path]
-    pictures = [path for path in paths if Path(path).suffix.lower() in PICTURE_SUFFIXES]
+    pictures = [path for path in paths if PICTURE_SUFFIX.fullmatch(Path(path).suffix)]
     texts = [path for path in paths if path.lower().endswith(".txt")]
     kept = texts if len(texts) > 2 * len(pictures) else pictures
     if not kept:
@@ -32,7 +30,8 @@ def read_class_folders(root: Path, encoding: str) -> Table:
     if splits := {top for top in tops if top.lower() in SPLIT_CODES and not top.isdigit()}:
         if splits != tops:
             raise EmbedkitError(
-                f"{root} has {some(sorted(tops - splits))} beside {some(sorted(splits))}. Move all classes into the splits' folders."
+                f"{root} has {some(sorted(tops - splits))} beside {some(sorted(splits))}. "
+                "Move all classes into the splits' folders."
             )
         columns |= {"split": columns["label"], "label": [part[1] if len(part) > 2 else "" for part in parts]}
     if kept is texts:

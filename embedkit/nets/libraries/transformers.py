@@ -23,7 +23,15 @@ from embedkit.progress import log
 SAFELY = {"trust_remote_code": False}
 # Settings that describe the head or the file, and leave the features as they are.
 NOT_ARCHITECTURE = ("_name_or_path", "id2label", "label2id", "transformers_version", "problem_type")
-SENTENCE_POOLINGS = {"cls": "cls", "cls_token": "cls", "mean": "mean", "mean_tokens": "mean", "max": "max", "max_tokens": "max", "lasttoken": "last"}  # fmt: skip
+SENTENCE_POOLINGS = {
+    "cls": "cls",
+    "cls_token": "cls",
+    "mean": "mean",
+    "mean_tokens": "mean",
+    "max": "max",
+    "max_tokens": "max",
+    "lasttoken": "last",
+}
 
 
 @contextmanager
