@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from embedkit.core.head import Head
 from embedkit.core.metrics import GroupScore, Scores
+from embedkit.core.recommendation import Recommendation
 from embedkit.core.result import Picked, Result
 from embedkit.errors import EmbedkitError, unknown
 from embedkit.store.files import replacing, require_known_format
@@ -30,6 +31,7 @@ class Results:
         default_factory=dict
     )  # why a method that was not asked for did not run
     notes: tuple[str, ...] = ()
+    recommendation: Recommendation | None = None  # None if it was switched off, or there was no choice
 
     @property
     def methods(self) -> list[str]:
@@ -41,6 +43,14 @@ class Results:
             raise unknown("method in these results", method, self.methods)
         return [result for result in self.results if result.method == method]
 
+    @property
+    def recommended(self) -> Result | None:
+        if self.recommendation is None:
+            return None
+        return next(
+            run for run in self.of(self.recommendation.method) if run.seed == self.recommendation.seed
+        )
+
     def summary(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
@@ -49,6 +59,7 @@ class Results:
             "cache": dict(self.cache),
             "skipped": dict(self.skipped),
             "notes": self.notes,
+            "recommendation": self.recommendation and asdict(self.recommendation),
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -110,6 +121,7 @@ def read_results(folder: str | Path) -> Results:
         summary["cache"],
         summary["skipped"],
         tuple(summary["notes"]),
+        Recommendation.from_dict(summary["recommendation"]) if summary.get("recommendation") else None,
     )
 
 
