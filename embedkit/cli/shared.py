@@ -65,12 +65,15 @@ def data_options(
     allow_overlap: Annotated[
         bool, Option("--allow-overlap", help="Accept test inputs that also occur outside test.")
     ] = False,
+    check_counts: Annotated[
+        bool, Option(help="Refuse a benchmark whose counts differ from the published ones.")
+    ] = True,
 ) -> "Data":
     from embedkit.store.manifest import COLUMNS, Data
 
     names = (path_column, text_column, text_pair_column, label_column, split_column, id_column)
     columns = {role: name for role, name in zip(COLUMNS, names, strict=True) if name}
-    return Data(source, attribute or (), columns, encoding, root, split_seed, allow_overlap)
+    return Data(source, attribute or (), columns, encoding, root, split_seed, allow_overlap, check_counts)
 
 
 def backbone_options(

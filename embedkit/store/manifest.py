@@ -37,6 +37,7 @@ class Data:
     root: str | Path | None = None  # what picture paths are relative to; by default the manifest's folder
     split_seed: int = 0  # for the split that is made where there is none
     allow_overlap: bool = False  # accept test inputs that also occur outside test
+    check_counts: bool = True  # refuse a benchmark whose counts differ from the published ones
 
     def __post_init__(self) -> None:
         names = [self.attributes] if isinstance(self.attributes, str) else self.attributes
@@ -61,6 +62,7 @@ class Manifest:
     inputs: Sequence[Any]  # a path for each picture; a tuple of one or two strings for each text
     split_seed: int | None = None  # set if the split was made here
     allow_overlap: bool = False
+    benchmark: str | None = None  # its name in the catalog, if this is one
 
     def __len__(self) -> int:
         return len(self.rows)
