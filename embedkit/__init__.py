@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from embedkit.core.task import Task as Task
     from embedkit.errors import EmbedkitError as EmbedkitError
     from embedkit.runs.demo import demo as demo
+    from embedkit.runs.download import download as download
     from embedkit.runs.extract import extract as extract
     from embedkit.runs.importing import import_features as import_features
     from embedkit.runs.inspect import inspect as inspect
@@ -31,6 +32,7 @@ _HOMES = {
     "Method": "core.task",
     "Task": "core.task",
     "demo": "runs.demo",
+    "download": "runs.download",
     "extract": "runs.extract",
     "import_features": "runs.importing",
     "inspect": "runs.inspect",

@@ -17,6 +17,7 @@ class Download:
     checksum: str  # ALGORITHM:HEX
     sources: tuple[str, ...]  # tried in order; none where people must fetch the file themselves
     contents: tuple[str, ...] = ()  # for an archive: the names of the files or folders to keep
+    mirror_checksum: str | None = None  # of a later source's copy, if that is known to differ
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Benchmark:
     @property
     def rows(self) -> int:
         return sum(map(sum, self.class_counts.values()))
+
+    @property
+    def terms(self) -> str:
+        return f"Terms of {self.title} ({self.credit}): {self.licence}."
 
 
 _RESNET = "torchvision:resnet50.IMAGENET1K_V1"
@@ -203,6 +208,7 @@ _CIVILCOMMENTS = Benchmark(
                 "https://huggingface.co/datasets/shlomihod/civil-comments-wilds/resolve/"
                 f"3fbfeca80bad0f3aec37e72fa07eff222b6e752f/{CIVILCOMMENTS_TABLE}",
             ),
+            mirror_checksum="sha256:403e638c83a225d738a937ff98b61fd0631e30f710d57928c7766d413526b77f",
         ),
     ),
     **_for_texts(max_length=220),
@@ -211,7 +217,7 @@ _CIVILCOMMENTS = Benchmark(
 _CIVILCOMMENTS_WILDS = replace(
     _CIVILCOMMENTS,
     name="civilcomments-wilds",
-    title="CivilComments (WILDS' groups)",
+    title="CivilComments-WILDS",
     attributes=dict.fromkeys(IDENTITIES, ("mentioned",)),
     group_counts={
         f"{label}, {identity}=mentioned": counts

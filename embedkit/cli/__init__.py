@@ -10,7 +10,7 @@ import typer
 from embedkit.errors import EmbedkitError
 
 # Each verb is the function `command` of the module with its name.
-VERBS = ("demo", "inspect", "train", "extract", "import", "probe", "list")
+VERBS = ("demo", "inspect", "train", "extract", "import", "probe", "download", "list")
 
 
 def make_app() -> typer.Typer:

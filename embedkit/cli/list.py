@@ -7,9 +7,9 @@ from embedkit.cli.shared import Json, show, show_json
 
 
 def command(
-    what: Annotated[str, Argument(help="backbones, methods or recipes.")], json: Json = False
+    what: Annotated[str, Argument(help="backbones, benchmarks, methods or recipes.")], json: Json = False
 ) -> None:
-    """List backbones, methods or recipes."""
+    """List backbones, benchmarks, methods or recipes."""
     from embedkit.report.console import catalog_view
 
     entries = embedkit.list_catalog(what)

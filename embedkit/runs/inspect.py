@@ -1,13 +1,18 @@
 """`inspect`: what a data set or a cache holds."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from embedkit.catalog.backbones import licence_of
+from embedkit.catalog.benchmarks import BENCHMARKS, Benchmark
 from embedkit.core.groups import groups_of
 from embedkit.core.rows import SPLITS, Rows
+from embedkit.store.benchmarks.counts import differences
+from embedkit.store.benchmarks.reading import named_benchmark
 from embedkit.store.cache import FORMAT_VERSION, Cache, is_hdf5, open_cache, work_folder
 from embedkit.store.data import as_data, read_manifest
 from embedkit.store.digests import on_disk
@@ -24,13 +29,16 @@ def inspect(source: Any, *, attributes: Sequence[str] = (), verify: bool = False
         and (is_hdf5(path) or path.suffix in (".h5", ".hdf5") or work_folder(path).exists())
     ):
         return _of_cache(open_cache(path), verify)
-    return _of_manifest(read_manifest(data, need_labels=False))
+    return _of_manifest(read_manifest(replace(data, check_counts=False), need_labels=False))
 
 
 def _of_cache(cache: Cache, verify: bool) -> dict[str, Any]:
     if verify:
         cache.verify()
     about = cache.about
+    named = named_benchmark(about.provenance.get("data", {}).get("source"))
+    # A trained model's weights derive from those that it started with.
+    pretrained = (about.provenance.get("run") or about.provenance).get("backbone")
     return {
         "source": str(cache.path),
         "type": "cache",
@@ -41,6 +49,7 @@ def _of_cache(cache: Cache, verify: bool) -> dict[str, Any]:
         "verified": verify,
         "provenance": dict(about.provenance),
         **_of_rows(about.rows),
+        **_of_origins(about.rows, named[0] if named else None, pretrained),
     }
 
 
@@ -55,6 +64,31 @@ def _of_manifest(manifest: Manifest) -> dict[str, Any]:
         "missing_pictures": len(missing),
         "first_missing_picture": missing[0] if missing else None,
         **_of_rows(manifest.rows),
+        **_of_origins(manifest.rows, BENCHMARKS.get(manifest.benchmark or "")),
+    }
+
+
+def _of_origins(rows: Rows, benchmark: Benchmark | None, backbone: str | None = None) -> dict[str, Any]:
+    """The terms of the data and of the weights, and how a benchmark's counts compare with the published ones."""
+    licences, notes = {}, []
+    found = differences(benchmark, rows) if benchmark else []
+    if benchmark:
+        licences["data"] = benchmark.licence
+        verdict = "differ from the published ones:" if found else "match the published ones."
+        notes += [f"The counts {verdict}", *(f"  {difference}" for difference in found)]
+        if found and not any(difference.firm for difference in found):
+            notes.append("Those group counts are themselves unconfirmed, so this only warns.")
+        elif found:
+            notes.append("The other commands read such a copy only with --no-check-counts.")
+        notes.append(benchmark.terms)
+    if backbone and (licence := licence_of(backbone)):
+        licences["weights"] = licence
+        notes.append(f"Terms of the pretrained weights of {backbone}: {licence}.")
+    return {
+        "benchmark": benchmark.name if benchmark else None,
+        "count_differences": [asdict(difference) for difference in found],
+        "licences": licences,
+        "notes": notes,
     }
 
 

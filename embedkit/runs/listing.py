@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from embedkit.catalog.backbones import SUGGESTED
+from embedkit.catalog.backbones import MEHTA, SUGGESTED
+from embedkit.catalog.benchmarks import BENCHMARKS
 from embedkit.catalog.methods import METHODS
 from embedkit.errors import require_choice
 
@@ -23,13 +24,36 @@ def _methods() -> Entries:
 
 
 def _backbones() -> Entries:
+    headings = ("name", "inputs", "width", "licence", "in Mehta et al.")
+    lines = [
+        *((entry.name, entry.inputs, entry.width, entry.licence, "") for entry in SUGGESTED),
+        *(
+            (row.name, "pictures", row.width, row.licence, f"table {row.table}, {row.crop} px")
+            for row in MEHTA
+        ),
+    ]
+    return [dict(zip(headings, line, strict=True)) for line in lines]
+
+
+def _benchmarks() -> Entries:
     return [
-        {"name": entry.name, "inputs": entry.inputs, "width": entry.width, "licence": entry.licence}
-        for entry in SUGGESTED
+        {
+            "name": benchmark.name,
+            "inputs": f"{benchmark.kind}s",
+            "rows": benchmark.rows,
+            "groups": len(benchmark.group_counts),
+            "download": "automatic" if all(item.sources for item in benchmark.downloads) else "by hand",
+            "licence": benchmark.licence,
+        }
+        for benchmark in BENCHMARKS.values()
     ]
 
 
-LISTS: dict[str, Callable[[], Entries]] = {"backbones": _backbones, "methods": _methods}
+LISTS: dict[str, Callable[[], Entries]] = {
+    "backbones": _backbones,
+    "benchmarks": _benchmarks,
+    "methods": _methods,
+}
 
 
 def list_catalog(what: str) -> Entries:

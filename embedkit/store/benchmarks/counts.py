@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from embedkit.catalog.benchmarks import Benchmark, Counts
 from embedkit.core.groups import Groups, by_class, groups_of
 from embedkit.core.rows import SPLITS, Rows
-from embedkit.errors import EmbedkitError
+from embedkit.errors import EmbedkitError, some
 from embedkit.progress import log
 
-MOST_SHOWN = 4
+MOST_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Difference:
     firm: bool  # False where the known count is itself unconfirmed
 
     def __str__(self) -> str:
-        return f"{self.split} has {self.found:,} of '{self.name}', not {self.known:,}"
+        return f"{self.split} has {self.found:,} of '{self.name}' (published: {self.known:,})"
 
 
 def differences(benchmark: Benchmark, rows: Rows) -> list[Difference]:
@@ -42,16 +42,11 @@ def _compare(rows: Rows, groups: Groups, known: Mapping[str, Counts], firm: bool
                 yield Difference(name, split, found.get(name, 0), counts[index], firm)
 
 
-def summary(found: list[Difference], most: int = MOST_SHOWN) -> str:
-    rest = f"; and {len(found) - most} more" if len(found) > most else ""
-    return "; ".join(map(str, found[:most])) + rest
-
-
 def require_known_counts(benchmark: Benchmark, rows: Rows, source: str) -> None:
     found = differences(benchmark, rows)
     if firm := [difference for difference in found if difference.firm]:
         raise EmbedkitError(
-            f"{source} is not {benchmark.title} as published: {summary(firm)}. `embedkit inspect` lists every "
+            f"{source} is not {benchmark.title} as published: {some(firm, MOST_SHOWN)}. `embedkit inspect` lists every "
             "difference. Fetch it again, or add --no-check-counts to accept figures that cannot be compared "
             "with published ones."
         )
@@ -60,5 +55,5 @@ def require_known_counts(benchmark: Benchmark, rows: Rows, source: str) -> None:
             "%s: the classes match %s, but not its unconfirmed group counts: %s.",
             source,
             benchmark.title,
-            summary(found),
+            some(found, MOST_SHOWN),
         )

@@ -1,0 +1,127 @@
+"""Fetching a file over HTTP: resumably, from the first source that works, and only with the right checksum."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from glob import escape
+from http.client import HTTPException
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from embedkit import __version__
+from embedkit.catalog.benchmarks import Download
+from embedkit.progress import log, progress
+from embedkit.store.digests import fingerprint
+
+MEBIBYTE = 1 << 20
+TIMEOUT_SECONDS = 60
+ATTEMPTS = 5  # at one source, as long as each brings more of the file
+
+
+class _Failed(Exception):
+    """This attempt did not bring the file. Faults of the disk are not of this kind: no source mends them."""
+
+
+def checksum(path: Path, algorithm: str) -> str:
+    """As the catalog writes it. `git-blob` is the id that git gives the file."""
+    digest = (
+        hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
+        if algorithm == "git-blob"
+        else hashlib.new(algorithm, usedforsecurity=False)
+    )
+    with path.open("rb") as file:
+        return f"{algorithm}:{hashlib.file_digest(file, lambda: digest).hexdigest()}"
+
+
+def is_intact(path: Path, download: Download) -> bool:
+    found = checksum(path, download.checksum.partition(":")[0])
+    if found == download.mirror_checksum:
+        log.warning("%s is a mirror's copy, whose bytes differ from the original's.", download.file)
+    return found in (download.checksum, download.mirror_checksum)
+
+
+def fetch(download: Download, path: Path) -> dict[str, str]:
+    """Bring the file to `path`. If no source has it, returns why each failed, and keeps what may be resumed."""
+    failures = {}
+    for url in download.sources:
+        log.info("Fetching %s", url)
+        # A part for each source, so that one's error page never overwrites another's progress.
+        part = path.with_name(f".{path.name}.{fingerprint(url)[:8]}.part")
+        try:
+            _complete(part, url, download)
+        except _Failed as failure:
+            log.info("That failed: %s.", failure)
+            failures[url] = str(failure)
+            continue
+        part.replace(path)
+        for other in path.parent.glob(f".{escape(path.name)}.*.part"):
+            other.unlink()
+        return {}
+    return failures
+
+
+def _complete(part: Path, url: str, download: Download) -> None:
+    if _size(part) and is_intact(part, download):
+        return
+    for attempts_left in reversed(range(ATTEMPTS)):
+        before = _size(part)
+        try:
+            resumed = _transfer(part, url, download)
+        except _Failed:
+            if not attempts_left or _size(part) <= before:
+                raise
+            continue
+        if is_intact(part, download):
+            return
+        part.unlink()
+        if not resumed:  # otherwise the fault may lie in the old part
+            break
+    raise _Failed("it sent a file with another checksum")
+
+
+def _size(part: Path) -> int:
+    return part.stat().st_size if part.exists() else 0
+
+
+def _transfer(part: Path, url: str, download: Download) -> bool:
+    """Write what the source has into `part`. Returns whether the bytes that were there were kept."""
+    start = _size(part)
+    headers = {"User-Agent": f"embedkit/{__version__}"} | ({"Range": f"bytes={start}-"} if start else {})
+    with _network():
+        try:
+            response = urlopen(Request(url, headers=headers), timeout=TIMEOUT_SECONDS)
+        except HTTPError as error:
+            error.close()
+            if start and error.code == 416:  # nothing lies beyond the part
+                return True
+            raise
+    start = start if response.status == 206 else 0
+    expected = math.ceil((response.length or (download.size or 0) - start) / MEBIBYTE)
+    with (
+        response,
+        part.open("ab" if start else "wb") as file,
+        progress(download.file, expected, "MiB") as advance,
+    ):
+        # An answer that is longer than the file is not the file, and its checksum will say so.
+        while file.tell() <= (download.size or math.inf):
+            with _network():
+                chunk = response.read(MEBIBYTE)
+            if not chunk and response.length:
+                raise _Failed("the connection closed early")
+            if not chunk:
+                break
+            file.write(chunk)
+            advance(1)
+    return start > 0
+
+
+@contextmanager
+def _network() -> Iterator[None]:
+    try:
+        yield
+    except HTTPError as error:
+        raise _Failed(f"HTTP {error.code}") from error
+    except (OSError, HTTPException) as error:
+        raise _Failed(str(getattr(error, "reason", error))) from error
