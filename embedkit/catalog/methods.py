@@ -1,6 +1,7 @@
 """The methods by name."""
 
 from embedkit.core.methods.adjust import LogitAdjust
+from embedkit.core.methods.auto import auto
 from embedkit.core.methods.dfr import Dfr
 from embedkit.core.methods.mistakes import Jtt, Xrm
 from embedkit.core.methods.retrain import Retrain, keep_head
@@ -104,10 +105,17 @@ _FURTHER = (
     ),
 )
 
-METHODS = {method.name: method for method in (*_PAPERS, *_FURTHER)}
+_AUTO = Method(
+    "auto",
+    "Cross-fitted heads for the worst group, from whatever labels there are",
+    auto,
+    TRAIN_CLASSES | {"erm.attribute"} | VAL_GROUPS,
+)
+
+METHODS = {method.name: method for method in (*_PAPERS, _AUTO, *_FURTHER)}
 
 # What `probe` compares when no method is named, as far as the cache and its labels allow.
-COMPARED = ("erm", "linear", "retrain", "class-balanced", "dfr-sgd", "dfr", "self", "self-dropout")
+COMPARED = ("erm", "linear", "retrain", "class-balanced", "dfr-sgd", "dfr", "self", "self-dropout", "auto")
 
 
 def find_method(method: str | Method) -> Method:

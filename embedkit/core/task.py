@@ -8,7 +8,7 @@ import numpy as np
 
 from embedkit.core.groups import Groups, by_class, groups_of
 from embedkit.core.head import Head, Matrix, stacked_logits
-from embedkit.core.infer import mistake_groups, nearest_other_class
+from embedkit.core.infer import mistake_groups, nearest_class
 from embedkit.core.metrics import worst_group_accuracy
 from embedkit.core.partition import ROLES, Partition
 from embedkit.core.rows import Rows
@@ -134,7 +134,7 @@ class Task:
     ) -> Fit:
         """The candidate with the best worst-group accuracy on the tune rows, or on other held-out `rows`.
 
-        Without attribute labels the worst class decides, or the worst inferred group if `choose_by` says so.
+        Without attribute labels the worst class decides, or the worst inferred group if that is asked for.
         """
         candidates = _finite(candidates)
         if len(candidates) == 1:
@@ -147,7 +147,7 @@ class Task:
         groups, way = self.labels._reveal(rows, grouped), "worst-group" if grouped else "worst-class"
         self.note_absent(groups, "the part of val that chose the settings")
         if self.choose_by == "inferred":
-            wrong = nearest_other_class(self.features, rows, groups.members[0])
+            wrong = nearest_class(self.features, rows, groups.members[0]) != groups.members[0]
             groups, way = mistake_groups(groups.members[0], wrong, groups.names), "inferred"
         return self.choose_among(candidates, rows, groups, way, last_wins)
 

@@ -1,0 +1,93 @@
+"""Ridge regression with exact leave-one-out predictions, for any targets and penalty, from one decomposition."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from embedkit.core.head import Head
+
+RANK = 512
+# Features keep their relative spreads, which carry information, within these multiples of the median spread.
+SPREADS = (0.1, 4.0)
+
+
+def one_hot(codes: np.ndarray, size: int) -> np.ndarray:
+    """A code outside 0 to `size` − 1 gives a row of zeros."""
+    return (codes[:, None] == np.arange(size)).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Components:
+    """Rows on their principal axes: `scores = (features - mean) / scale @ axes`, with orthogonal columns."""
+
+    scores: np.ndarray  # rows × rank
+    energies: np.ndarray  # each column's sum of squares
+    axes: np.ndarray  # width × rank
+    mean: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, rank: int = RANK) -> "Components":
+        """Overwrites `values`. They are scaled to a mean squared length of one, the unit of every penalty."""
+        mean, scale = _standardise(values)
+        return replace(cls.of_centred(values, rank), mean=mean, scale=scale)
+
+    @classmethod
+    def of_centred(cls, values: np.ndarray, rank: int) -> "Components":
+        span, ones = _leading_span(values, rank), np.ones(values.shape[1])
+        scores = values @ span
+        energies, rotation = np.linalg.eigh(scores.T @ scores)
+        return cls(scores @ rotation, np.maximum(energies, 0), span @ rotation, 0 * ones, ones)
+
+    def ridge(self, penalty: float) -> "Ridge":
+        inverse = 1 / (self.energies + np.float32(penalty))
+        leverage = np.einsum("ij,ij,j->i", self.scores, self.scores, inverse) + 1 / len(self.scores)
+        return Ridge(self.scores, inverse[:, None], leverage[:, None])
+
+    def on_raw(self, head: Head) -> Head:
+        """A head on the scores, as a head on raw features."""
+        return Head(head.weight @ self.axes.T, head.bias).on_raw(self.mean, self.scale)
+
+
+@dataclass(frozen=True, eq=False)
+class Ridge:
+    """Minimises `|targets - scores @ weight - bias|² + penalty · |weight|²`."""
+
+    scores: np.ndarray
+    inverse: np.ndarray
+    leverage: np.ndarray
+
+    def fit(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weights, and each row's prediction by a fit without that row, less the targets' mean."""
+        centred = (targets - targets.mean(axis=0)).astype(np.float32)
+        weight = self.inverse * (self.scores.T @ centred)
+        return weight, (self.scores @ weight - self.leverage * centred) / (1 - self.leverage)
+
+
+def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    origin = values[0].copy()  # a constant feature becomes exactly zero
+    values -= origin
+    reach = np.maximum(values.max(axis=0), -values.min(axis=0))
+    reach[reach == 0] = 1
+    values /= reach  # so that no square overflows or vanishes
+    centre = values.mean(axis=0)
+    values -= centre
+    deviation = np.sqrt(np.einsum("ij,ij->j", values, values) / len(values))
+    spread, varies = deviation * reach.astype(np.float64), deviation > 0
+    factor = np.ones(len(spread), np.float32)
+    if varies.any():
+        wanted = np.clip(spread[varies] / np.median(spread[varies]), *SPREADS)
+        factor[varies] = wanted / np.linalg.norm(wanted) / deviation[varies]
+    values *= factor
+    return origin + centre * reach.astype(np.float64), reach.astype(np.float64) / factor
+
+
+def _leading_span(values: np.ndarray, rank: int) -> np.ndarray:
+    """Orthonormal columns that span the rows; past `rank` of them, a step of subspace iteration finds the main part."""
+    from scipy.linalg import qr
+
+    size, width = values.shape
+    if width <= rank:
+        return np.eye(width, dtype=np.float32)
+    span = qr(values[np.linspace(0, size - 1, min(size, rank), dtype=int)].T, mode="economic")[0]
+    return span if size <= rank else qr(values.T @ (values @ span), mode="economic")[0]
