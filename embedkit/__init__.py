@@ -11,13 +11,17 @@ if TYPE_CHECKING:
     from embedkit.core.task import Method as Method
     from embedkit.core.task import Task as Task
     from embedkit.errors import EmbedkitError as EmbedkitError
+    from embedkit.runs.compare import compare as compare
     from embedkit.runs.demo import demo as demo
     from embedkit.runs.download import download as download
+    from embedkit.runs.export import export as export
     from embedkit.runs.extract import extract as extract
     from embedkit.runs.importing import import_features as import_features
     from embedkit.runs.inspect import inspect as inspect
     from embedkit.runs.listing import list_catalog as list_catalog
+    from embedkit.runs.predict import predict as predict
     from embedkit.runs.probe import probe as probe
+    from embedkit.runs.reproduce import reproduce as reproduce
     from embedkit.runs.train import train as train
     from embedkit.store.cache import open_cache as open_cache
     from embedkit.store.manifest import Data as Data
@@ -31,15 +35,19 @@ _HOMES = {
     "Head": "core.head",
     "Method": "core.task",
     "Task": "core.task",
+    "compare": "runs.compare",
     "demo": "runs.demo",
     "download": "runs.download",
+    "export": "runs.export",
     "extract": "runs.extract",
     "import_features": "runs.importing",
     "inspect": "runs.inspect",
     "list_catalog": "runs.listing",
     "open_cache": "store.cache",
+    "predict": "runs.predict",
     "probe": "runs.probe",
     "read_results": "store.results",
+    "reproduce": "runs.reproduce",
     "train": "runs.train",
 }
 __all__ = list(_HOMES)

@@ -10,7 +10,19 @@ import typer
 from embedkit.errors import EmbedkitError
 
 # Each verb is the function `command` of the module with its name.
-VERBS = ("demo", "inspect", "train", "extract", "import", "probe", "download", "list")
+VERBS = (
+    "demo",
+    "inspect",
+    "train",
+    "extract",
+    "import",
+    "probe",
+    "export",
+    "predict",
+    "download",
+    "reproduce",
+    "list",
+)
 
 
 def make_app() -> typer.Typer:

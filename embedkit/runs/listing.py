@@ -7,6 +7,7 @@ from embedkit.catalog.backbones import MEHTA, SUGGESTED
 from embedkit.catalog.benchmarks import BENCHMARKS
 from embedkit.catalog.methods import METHODS
 from embedkit.errors import require_choice
+from embedkit.store.recipes import read_recipe, recipe_names
 
 Entries = list[dict[str, Any]]
 
@@ -49,10 +50,18 @@ def _benchmarks() -> Entries:
     ]
 
 
+def _recipes() -> Entries:
+    return [
+        {"name": recipe.name, "title": recipe.title.partition(": ")[2], "datasets": list(recipe.datasets)}
+        for recipe in map(read_recipe, recipe_names())
+    ]
+
+
 LISTS: dict[str, Callable[[], Entries]] = {
     "backbones": _backbones,
     "benchmarks": _benchmarks,
     "methods": _methods,
+    "recipes": _recipes,
 }
 
 

@@ -1,0 +1,124 @@
+"""Running a plan's jobs. What is finished, with the same inputs, is left alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import embedkit
+from embedkit.core.ablations import share_in, worst_groups
+from embedkit.core.groups import groups_of
+from embedkit.core.partition import Partition
+from embedkit.core.result import Result
+from embedkit.errors import EmbedkitError
+from embedkit.progress import log
+from embedkit.runs.extract import extract
+from embedkit.runs.probe import partition_of, probe
+from embedkit.runs.reproduce.plan import Model, Plan, Probe
+from embedkit.runs.train import train
+from embedkit.store.cache import Cache
+from embedkit.store.digests import fingerprint
+from embedkit.store.results import FILE_NAME, Results, read_results
+from embedkit.store.run import Run, is_run, open_run
+
+
+@dataclass(frozen=True)
+class Outcome:
+    figures: dict[str, float | None]  # by metric; accuracies and shares are fractions
+    worst: tuple[str, ...]  # the worst groups, if the recipe needs them
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Done:
+    runs: dict[str, Run] = field(default_factory=dict)  # by the model's key
+    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by the probe's key
+    failures: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """One job that fails should not cost the others their night on the machine."""
+        try:
+            yield
+        except EmbedkitError as error:
+            log.warning("Failed: %s: %s", what, error)
+            self.failures.append(f"{what}: {error}")
+
+
+def finished_run(folder: Path) -> Run | None:
+    return run if is_run(folder) and (run := open_run(folder)).finished else None
+
+
+def run_jobs(plan: Plan, folder: Path) -> Done:
+    done, jobs = Done(), plan.jobs()
+    for number, (model, probes) in enumerate(jobs, 1):
+        title = f"{model.dataset.title}, {model.title}"
+        log.info("[%d/%d] %s", number, len(jobs), title)
+        with done.attempt(title):
+            cache = _prepare(model, bool(probes), plan, folder, done)
+            for job in probes:
+                assert cache
+                with done.attempt(title):
+                    done.outcomes[job.key] = _outcome(job, cache, plan, folder)
+    return done
+
+
+def _prepare(model: Model, wants_cache: bool, plan: Plan, folder: Path, done: Done) -> Cache | None:
+    data, spec, compute = model.dataset.data, asdict(model.spec), asdict(plan.choices.compute)
+    backbone = spec.pop("name")
+    if model.training:
+        backbone, spec, options = folder / model.stem, {}, spec | compute | asdict(model.training)
+        done.runs[model.key] = finished_run(backbone) or train(data, model.spec.name, backbone, **options)
+    return extract(data, backbone, folder / model.cache, **spec, **compute) if wants_cache else None
+
+
+def _outcome(job: Probe, cache: Cache, plan: Plan, folder: Path) -> Outcome:
+    features, standard = cache.features, job.model.dataset.standard
+    whole, worst = partition_of(features, job.seed), ()
+    if job.ablation.worst_share is not None or "worst_group_share" in plan.recipe.metrics:
+        worst = standard.worst_groups if standard else worst_groups(features, whole)
+    partition = job.ablation.apply(whole, features.rows, job.seed, worst)
+    results = _results(job, cache, partition, folder / job.folder, plan.choices.compute.device)
+    (result,) = results.results
+    figures = _figures(result)
+    if worst:
+        rows, pool = features.rows, partition.pool
+        picked = set(result.picked.ids) if result.picked else None
+        fitted = pool if picked is None else pool[[name in picked for name in rows.ids[pool]]]
+        figures |= {
+            "worst_group_share": share_in(rows, fitted, worst),
+            "pool_worst_share": share_in(rows, pool, worst),
+            "train_worst_share": share_in(rows, whole.erm, worst),
+            "balanced_worst_share": len(worst) / len(groups_of(rows).names),
+        }
+    return Outcome(figures, worst, results.notes)
+
+
+def _results(job: Probe, cache: Cache, partition: Partition, folder: Path, device: str) -> Results:
+    roles = partition.roles(len(cache.about.rows))
+    request = fingerprint(
+        job.key, cache.identity, cache.checksum, roles.tobytes().hex(), embedkit.__version__
+    )
+    if (folder / FILE_NAME).exists():
+        stored = read_results(folder)
+        if stored.cache["provenance"].get("recipe_job") == request:
+            return stored
+    provenance: dict[str, Any] = {
+        **cache.about.provenance,
+        "recipe_job": request,
+        "ablation": asdict(job.ablation),
+    }
+    seen = replace(cache, about=replace(cache.about, roles=roles, provenance=provenance))
+    return probe(seen, [job.method], seeds=[job.seed], device=device, output=folder)
+
+
+def _figures(result: Result) -> dict[str, float | None]:
+    return {
+        "worst_group_accuracy": result.test.worst_group_accuracy,
+        "mean_accuracy": result.test.mean_accuracy,
+        "train_weighted_accuracy": result.test.train_weighted_accuracy,
+        "selected_rows_accuracy": result.picked.accuracy if result.picked else None,
+        "class_labels": result.labels_used["class"],
+        "attribute_labels": result.labels_used["attribute"],
+    }
