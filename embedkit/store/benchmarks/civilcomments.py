@@ -19,7 +19,7 @@ THRESHOLD = 0.5  # the share of raters, inclusive
 def read(copy: Copy) -> tuple[Table, Path]:
     path = copy.require([CIVILCOMMENTS_TABLE], PLACES)
     shares = list(dict.fromkeys([LABEL, *IDENTITIES, *copy.extra]))
-    frame = _read_columns(path, shares, copy.encoding)
+    texts, frame = _read_columns(path, shares, copy.encoding)
     source = Table(str(path), tuple(frame.column_names), {}, range(2, len(frame) + 2))
     values = {name: frame[name].to_numpy() for name in shares}
     if len(blank := np.flatnonzero(np.isnan(values[LABEL]))):
@@ -32,7 +32,7 @@ def read(copy: Copy) -> tuple[Table, Path]:
         columns[name] = _named(flags[name], ("", *names)) if name in flags else _named(any_identity, names)
     splits = frame[SPLIT].combine_chunks().dictionary_encode()
     columns |= {
-        "text": frame[TEXT].to_pylist(),
+        "text": texts,
         "label": _named(flags[LABEL], copy.benchmark.classes),
         "split": _named(splits.indices.to_numpy(), splits.dictionary.to_pylist()),
     }
@@ -43,19 +43,35 @@ def _named(codes: np.ndarray, names: Sequence[str]) -> list[str]:
     return np.array(names, object)[codes.astype(int)].tolist()
 
 
-def _read_columns(path: Path, shares: Sequence[str], encoding: str) -> Any:
+def _read_columns(path: Path, shares: Sequence[str], encoding: str) -> tuple[list[str], Any]:
+    """The texts, and an Arrow table of the rest. Going by batch, the texts are never in memory twice."""
     import pyarrow as pa
     from pyarrow import csv
 
     types = dict.fromkeys(shares, pa.float64()) | dict.fromkeys((TEXT, SPLIT), pa.string())
+    texts: list[str] = []
+    rest = []
+    options = (
+        csv.ReadOptions(encoding=encoding, use_threads=False),  # in one thread, errors name their row
+        csv.ParseOptions(newlines_in_values=True),
+    )
     try:
+        header = csv.open_csv(path, *options).schema.names
+        top = Table(str(path), tuple(header), {name: [] for name in header}, ())
+        for name in types:
+            top.require(
+                name, OFFICIAL_FILE if name in (TEXT, SPLIT, LABEL, *IDENTITIES) else "Correct --attribute."
+            )
         # Arrow's text columns hold no nulls by default, so a comment that is empty or reads "NA" is kept.
-        return csv.read_csv(
-            path,
-            csv.ReadOptions(encoding=encoding, use_threads=False),  # in one thread, errors name their row
-            csv.ParseOptions(newlines_in_values=True),
-            csv.ConvertOptions(column_types=types, include_columns=list(types)),
+        batches = csv.open_csv(
+            path, *options, csv.ConvertOptions(column_types=types, include_columns=list(types))
         )
-    except (pa.ArrowException, UnicodeError) as error:
+        for batch in batches:
+            texts += batch[TEXT].to_pylist()
+            rest.append(batch.drop_columns([TEXT]))
+    except (pa.ArrowException, UnicodeError, LookupError) as error:
         reason = str(error).splitlines()[0][:200]
         raise EmbedkitError(f"{path} cannot be read ({reason}). {OFFICIAL_FILE}") from None
+    if not texts:
+        raise EmbedkitError(f"{path} has no rows. {OFFICIAL_FILE}")
+    return texts, pa.Table.from_batches(rest)
