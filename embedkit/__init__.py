@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from embedkit.core.task import Method as Method
     from embedkit.core.task import Task as Task
     from embedkit.errors import EmbedkitError as EmbedkitError
+    from embedkit.runs.annotate import annotate as annotate
     from embedkit.runs.compare import compare as compare
     from embedkit.runs.demo import demo as demo
     from embedkit.runs.download import download as download
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from embedkit.runs.predict import predict as predict
     from embedkit.runs.probe import probe as probe
     from embedkit.runs.reproduce import reproduce as reproduce
+    from embedkit.runs.report import write_report as write_report
     from embedkit.runs.train import train as train
     from embedkit.store.cache import open_cache as open_cache
     from embedkit.store.manifest import Data as Data
@@ -35,6 +37,7 @@ _HOMES = {
     "Head": "core.head",
     "Method": "core.task",
     "Task": "core.task",
+    "annotate": "runs.annotate",
     "compare": "runs.compare",
     "demo": "runs.demo",
     "download": "runs.download",
@@ -49,6 +52,7 @@ _HOMES = {
     "read_results": "store.results",
     "reproduce": "runs.reproduce",
     "train": "runs.train",
+    "write_report": "runs.report",
 }
 __all__ = list(_HOMES)
 

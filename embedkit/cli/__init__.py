@@ -17,6 +17,8 @@ VERBS = (
     "extract",
     "import",
     "probe",
+    "annotate",
+    "report",
     "export",
     "predict",
     "download",

@@ -47,6 +47,15 @@ def run_here(
     return run_job(embedder, job, advance)
 
 
+def warn_of_cut_texts(backbone: Backbone, manifest: Manifest, mend: str = "") -> int:
+    """Returns how many texts are longer than the model reads."""
+    if not isinstance(steps := backbone.steps, TextSteps):
+        return 0
+    if count := steps.count_truncated(manifest.inputs):
+        log.warning("%d of %d texts are cut to %d tokens%s.", count, len(manifest), steps.max_length, mend)
+    return count
+
+
 class Extractor:
     def __init__(
         self,
@@ -55,9 +64,11 @@ class Extractor:
         manifest: Manifest,
         run: Run | None,
         runner: Runner | None = None,
+        loaded: Backbone | None = None,
     ) -> None:
+        """`loaded` is a model that the user has in memory, instead of the one that `spec` names."""
         self.compute, self.device, self.runner = compute, find_device(compute.device), runner or run_here
-        backbone = load_backbone(spec)
+        backbone = loaded or load_backbone(spec)
         require_same_kind(backbone, manifest)
         self.classes = class_order(backbone, spec, manifest.rows.classes, insist=bool(run or spec.checkpoint))
         self.final = Weights(replace(backbone, trained_head=self.classes is not None), spec)
@@ -76,14 +87,7 @@ class Extractor:
             "fingerprint": self.final.fingerprint(compute),
         }
         if isinstance(backbone.steps, TextSteps):
-            self.provenance["truncated"] = count = backbone.steps.count_truncated(manifest.inputs)
-            if count:
-                log.warning(
-                    "%d of %d texts are cut to %d tokens (see --max-length).",
-                    count,
-                    len(manifest),
-                    backbone.steps.max_length,
-                )
+            self.provenance["truncated"] = warn_of_cut_texts(backbone, manifest, " (see --max-length)")
         # A bad early file should stop the job before the long pass, not after it.
         self.provenance["early_fingerprints"] = {
             name: weights.fingerprint(compute) for name, weights in self.early()

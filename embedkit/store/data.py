@@ -23,7 +23,7 @@ def read_manifest(data: Data, need_labels: bool = True) -> Manifest:
     if not isinstance(data.source, str | Path):
         table, root = read_table(data.source, data.wanted), Path.cwd()
     elif (path := Path(data.source).expanduser()).is_dir() and not (path / "manifest.csv").exists():
-        table, root = read_class_folders(path, data.encoding, need_labels), path
+        table, root = read_class_folders(path, data.encoding, data.column("label") in data.wanted), path
     else:
         if not path.exists():
             refuse_near_miss(path)

@@ -13,19 +13,31 @@ PICTURE_SUFFIX = re.compile(r"|\.(jpe?g|jpe|jfif|jp2|png|webp|avif|tiff?|bmp|gif
 SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 
 
-def read_class_folders(root: Path, encoding: str) -> Table:
-    paths = [path for path in _files(root) if "/" in path]
+def read_class_folders(root: Path, encoding: str, labelled: bool = True) -> Table:
+    """Without `labelled`, files at any depth count, and the subfolders' names mean nothing."""
+    paths = [path for path in _files(root) if "/" in path or not labelled]
     pictures = [path for path in paths if PICTURE_SUFFIX.fullmatch(Path(path).suffix)]
     texts = [path for path in paths if path.lower().endswith(".txt")]
     kept = texts if len(texts) > 2 * len(pictures) else pictures
+    if not kept and not labelled:
+        raise EmbedkitError(f"{root} holds no pictures or .txt files. Check the path, or give a manifest.")
     if not kept:
         raise EmbedkitError(
             f"{root} has no subfolder with pictures or .txt files. Make one per class, or give a manifest."
         )
     if others := sorted(set(paths) - set(kept)):
         log.warning("%s: passed over %d files of other kinds: %s", root, len(others), some(others, 3))
-    parts = [path.split("/") for path in kept]
-    columns = {"id": kept, "label": [part[0] for part in parts]}
+    columns = {"id": kept, **(_labels_and_splits(root, kept) if labelled else {})}
+    if kept is texts:
+        columns["text"] = [_read_text(root / path, encoding) for path in kept]
+    else:
+        columns["path"] = kept
+    return Table(str(root), tuple(columns), columns, range(1, len(kept) + 1))
+
+
+def _labels_and_splits(root: Path, paths: list[str]) -> dict[str, list[str]]:
+    parts = [path.split("/") for path in paths]
+    columns = {"label": [part[0] for part in parts]}
     tops = set(columns["label"])
     if splits := {top for top in tops if top.lower() in SPLIT_CODES and not top.isdigit()}:
         if splits != tops:
@@ -34,11 +46,7 @@ def read_class_folders(root: Path, encoding: str) -> Table:
                 "Move all classes into the splits' folders."
             )
         columns |= {"split": columns["label"], "label": [part[1] if len(part) > 2 else "" for part in parts]}
-    if kept is texts:
-        columns["text"] = [_read_text(root / path, encoding) for path in kept]
-    else:
-        columns["path"] = kept
-    return Table(str(root), tuple(columns), columns, range(1, len(kept) + 1))
+    return columns
 
 
 def _files(root: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from embedkit.errors import EmbedkitError, unknown
 from embedkit.nets.backbone import Backbone, call_on_pixels, hub_sources, last_linear, pool
 from embedkit.nets.inputs import Batch, PictureSteps
 from embedkit.nets.options import BackboneSpec
+
+GLOBAL_POOLS = {"mean": "avg", "max": "max", "cls": "token"}
 
 
 def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
@@ -102,6 +105,43 @@ def _pooled(how: str, model: Any, batch: Batch) -> torch.Tensor:
     if how not in ("mean", "max") and not (how == "cls" and prefix):
         raise EmbedkitError(f"This model has no {how!r} pooling. Choose mean or max.")
     return pool(hidden, None, how, prefix)
+
+
+def as_classifier(backbone: Backbone, width: int, needs_bias: bool) -> Backbone | None:
+    """The same features under a last layer that can be saved; None if timm cannot build such a model."""
+    if backbone.pooling:
+        return _with_global_pool(backbone)
+    model: Any = backbone.model
+    if not model.num_classes:
+        model.reset_classifier(1)
+    return replace(backbone, last_layers=_last_layers(model))
+
+
+@torch.no_grad()
+def _with_global_pool(backbone: Backbone) -> Backbone | None:
+    """The model rebuilt with the chosen pooling as its own, if that gives the same features."""
+    assert isinstance(backbone.steps, PictureSteps)
+    arguments = backbone.architecture["model_args"] | {"global_pool": GLOBAL_POOLS[str(backbone.pooling)]}
+    if hasattr(backbone.model, "fc_norm"):
+        arguments["fc_norm"] = False  # or a transformer would move its last norm behind the pooling
+    noise = torch.randn(1, 3, *backbone.steps.crop, generator=torch.Generator().manual_seed(0))
+    before = backbone.features_net()
+    try:
+        model = timm.create_model(backbone.architecture["architecture"], **arguments | {"num_classes": 1})
+        model.load_state_dict(before.model.state_dict(), strict=False)
+        rebuilt = replace(
+            backbone,
+            model=model.eval(),
+            forward=call_on_pixels,
+            last_layers=_last_layers(model),
+            architecture=backbone.architecture | {"model_args": arguments},
+            pooling=None,
+        )
+        batch = {"pixel_values": noise}
+        torch.testing.assert_close(rebuilt.features_net()(batch), before(batch), rtol=1e-3, atol=1e-4)
+    except (AssertionError, RuntimeError, TypeError, ValueError):
+        return None
+    return rebuilt
 
 
 def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ import transformers
 from transformers.utils import cached_file
 
 from embedkit.errors import EmbedkitError, some
-from embedkit.nets.backbone import Backbone, hub_sources, last_linear, pool
+from embedkit.nets.backbone import Backbone, Forward, hub_sources, last_linear, pool
 from embedkit.nets.inputs import Batch, PictureSteps, TextSteps
 from embedkit.nets.libraries.processors import as_processor, picture_steps, text_steps
+from embedkit.nets.libraries.sentence import HEAD_FOLDER, MODES, UNIT_LENGTH, read_head, write_modules
 from embedkit.nets.options import BackboneSpec
 from embedkit.progress import log
 
@@ -82,7 +84,8 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
         sources=(Path(name),) if Path(name).is_dir() else hub_sources(name),
         processor=processor,
     )
-    must_classify = classifier or spec.checkpoint is not None
+    own_head = None if spec.pooling or spec.checkpoint else sentence.get("head")
+    must_classify = (classifier and not own_head) or spec.checkpoint is not None
     pooling = spec.pooling or (None if must_classify else sentence.get("pooling"))
     if must_classify and spec.pooling:
         raise EmbedkitError("A transformers classifier keeps its own pooling. Leave out --pooling.")
@@ -103,12 +106,11 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
             },
         )
         if must_classify or not untrained:
-            labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
             return backbone(
                 model=model.eval(),
                 forward=partial(_logits, _extras(model, steps)),
                 last_layers=(last,),
-                class_names=None if all(re.fullmatch(r"LABEL_\d+", label) for label in labels) else labels,
+                class_names=_class_names(config),
                 trained_head=not missing,
             )
     model, missing = _read(transformers.AutoModel, name, config)
@@ -120,12 +122,40 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
         model.set_submodule(key, torch.nn.Identity())  # its random weights would change the fingerprint
     unit = bool(sentence.get("normalize")) and not spec.pooling
     forward = partial(_pooled, _extras(model, steps), pooling, unit)
-    return backbone(
-        model=model.eval(),
-        forward=forward,
-        last_layers=(),
-        pooling=pooling + (", unit length" if unit else ""),
+    pooled = backbone(
+        model=model.eval(), forward=forward, last_layers=(), pooling=pooling + (UNIT_LENGTH if unit else "")
     )
+    if not own_head:
+        return pooled
+    return replace(_ending_in(read_head(own_head), pooled), class_names=_class_names(config))
+
+
+def _class_names(config: Any) -> tuple[str, ...] | None:
+    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
+    return None if all(re.fullmatch(r"LABEL_\d+", label) for label in labels) else labels
+
+
+def _ending_in(head: torch.nn.Linear, pooled: Backbone) -> Backbone:
+    pooled.model.add_module("classifier", head)
+    return replace(pooled, forward=partial(_classified, pooled.forward), last_layers=("classifier",))
+
+
+def _classified(pooled: Forward, model: Any, batch: Batch) -> torch.Tensor:
+    return model.classifier(pooled(model, batch))
+
+
+def as_classifier(backbone: Backbone, width: int, needs_bias: bool) -> Backbone | None:
+    """The same features under a last layer that can be saved; None if no format can hold that."""
+    if (linear := backbone.linear) is not None and (linear.bias is not None or not needs_bias):
+        return backbone
+    if not isinstance(backbone.steps, TextSteps):
+        return None
+    if linear is not None:  # the classifiers of GPT-2 and its kin have no bias, and read the last token
+        forward = partial(_pooled, {}, "last", False)
+        backbone = replace(backbone, model=backbone.model.base_model, forward=forward, pooling="last")  # type: ignore[arg-type]
+    if str(backbone.pooling).removesuffix(UNIT_LENGTH) not in MODES:
+        return None
+    return _ending_in(torch.nn.Linear(width, 1), backbone)
 
 
 def _read(kind: Any, name: str, config: Any) -> tuple[Any, set[str]]:
@@ -161,13 +191,15 @@ def _sentence_settings(name: str) -> dict[str, Any]:
         (SENTENCE_POOLINGS[m] for m in [str(settings.get("pooling_mode")), *modes] if m in SENTENCE_POOLINGS),
         "mean",
     )
-    if "Dense" in modules:
+    exported = modules.get("Dense") == HEAD_FOLDER
+    if "Dense" in modules and not exported:
         log.info("%s: the features are the %s-pooled tokens, before the model's dense layers.", name, pooling)
     order = list(modules)
     normalize = "Normalize" in order and "Dense" not in order[: order.index("Normalize")]
     return {
         "pooling": pooling,
         "normalize": normalize,
+        "head": exported and cached_file(name, f"{HEAD_FOLDER}/model.safetensors"),
         "max_length": _json(name, "sentence_bert_config.json").get("max_seq_length"),
     }
 
@@ -206,6 +238,11 @@ def _pooled(extras: dict[str, bool], how: str, unit: bool, model: Any, batch: Ba
 def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
     """A folder for `from_pretrained`, with the preprocessing that embedkit used."""
     model: Any = backbone.model
+    if backbone.pooling and isinstance(backbone.steps, TextSteps) and backbone.linear:
+        write_modules(folder, backbone.pooling, backbone.steps.max_length, backbone.linear)
+        model = backbone.features_net().model
+        if backbone.architecture.get("is_encoder_decoder"):  # its encoder alone cannot be loaded by name
+            model = transformers.AutoModel.from_pretrained(backbone.name.removeprefix("hf:"), **SAFELY)
     model.config.id2label = dict(enumerate(classes))
     model.config.label2id = {name: index for index, name in enumerate(classes)}
     model.save_pretrained(folder)

@@ -1,0 +1,72 @@
+"""Putting a new head into a model, and running a model that has one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from embedkit.core.head import Head
+from embedkit.errors import EmbedkitError
+from embedkit.nets.backbone import Backbone
+from embedkit.nets.devices import find_device
+from embedkit.nets.embed import Embedded, Embedder
+from embedkit.nets.options import Compute
+from embedkit.nets.tuning import Tuning, tune
+
+
+def with_head(backbone: Backbone, head: Head) -> Backbone:
+    """The model with `head` as its last layer, ready to be saved. `backbone` itself is used up."""
+    needs_bias = bool(np.ptp(head.bias))  # a bias that is the same for all classes changes no probability
+    library = import_module(f"embedkit.nets.libraries.{backbone.library}")
+    ready: Backbone | None = backbone
+    if hasattr(library, "as_classifier"):
+        ready = library.as_classifier(backbone, head.weight.shape[1], needs_bias)
+    if ready is None and backbone.pooling:
+        raise EmbedkitError(
+            f"{backbone.library} has no classifier on the {backbone.pooling!r} pooling of {backbone.name}, so the "
+            "model could not be loaded without embedkit. Extract again without --pooling, or from a model that "
+            "`embedkit train` has tuned, and probe that cache."
+        )
+    # A distilled model averages two last layers; the same head in both gives the same logits.
+    layers = [ready.model.get_submodule(name) for name in ready.last_layers] if ready else []
+    if not ready or not layers or not all(_can_hold(layer, head, needs_bias) for layer in layers):
+        raise EmbedkitError(
+            f"The last layer of {backbone.name} cannot hold the new head, which is linear with a bias. "
+            "Choose another architecture, or apply `Result.head` to the features in your own code."
+        )
+    for layer in layers:
+        _fill(layer, head)
+    return ready
+
+
+def _can_hold(layer: nn.Module, head: Head, needs_bias: bool) -> bool:
+    if not isinstance(layer, nn.Linear | nn.Conv2d):
+        return False
+    fits = layer.weight[0].numel() == layer.weight.shape[1] == head.weight.shape[1]
+    return fits and (layer.bias is not None or not needs_bias)
+
+
+def _fill(layer: Any, head: Head) -> None:
+    layer.weight = nn.Parameter(torch.tensor(head.weight).reshape(len(head.bias), *layer.weight.shape[1:]))
+    if layer.bias is not None:
+        layer.bias = nn.Parameter(torch.tensor(head.bias))
+    setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", len(head.bias))
+
+
+def plain_logits(backbone: Backbone, inputs: Sequence[Any]) -> Iterator[Embedded]:
+    """The whole model's output, in float32 on the CPU and with no shortcut."""
+    whole = replace(backbone, last_layers=())
+    return Embedder(whole, Tuning(), inputs, torch.device("cpu"), None).embed(inputs)
+
+
+def fast_logits(backbone: Backbone, inputs: Sequence[Any], compute: Compute) -> Iterator[Embedded]:
+    """The same on extraction's fast path. Where it can, the head stays in float32."""
+    head, device = backbone.head(), find_device(compute.device)
+    body = backbone if head else replace(backbone, last_layers=())
+    embedder = Embedder(body, tune(body, inputs, compute, device), inputs, device, compute.batch_size)
+    for batch in embedder.embed(inputs):
+        yield replace(batch, values=head.logits(batch.values)) if head and len(batch.rows) else batch

@@ -1,0 +1,116 @@
+"""The model card of an export. Users' names stay text in it, and it names no local file."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from embedkit import __version__
+from embedkit.core.metrics import GroupScore
+from embedkit.core.result import Result
+from embedkit.report.usage import usage
+from embedkit.store.results import Results
+
+MARKUP = re.compile(r"[\\`*_{}\[\]<>()#|!~&$:@]|(?<=www)\.")
+PUBLIC_NAME = re.compile(r"(timm|torchvision|hf):.*")
+
+
+@dataclass(frozen=True, eq=False)
+class Exported:
+    folder: Path
+    library: str  # the one that loads it
+    kind: str  # picture or text
+    pairs: bool  # whether an input is two texts
+    result: Result
+    checked: int  # raw inputs that the saved model was run on
+    agreed: int  # those of them where it predicted what the cache does
+
+
+def model_card(exported: Exported, results: Results, preprocessing: Mapping[str, Any]) -> str:
+    task = "image-classification" if exported.kind == "picture" else "text-classification"
+    code = usage(exported.library, exported.kind, exported.pairs)
+    parts = [
+        f"---\nlibrary_name: {exported.library}\npipeline_tag: {task}\ntags: [embedkit]\n---",
+        f"# A {exported.kind} classifier with a head from {_text(exported.result.method)}",
+        _origin(exported.result, results),
+        "## Use",
+        "This needs no embedkit. `folder` is the one that holds this file.",
+        f"```python\n{code}```",
+        _table(
+            ["output", "class"], ([str(index), _text(name)] for index, name in enumerate(results.classes))
+        ),
+        _preprocessing(preprocessing),
+        "## Results",
+        *_results(exported.result, results),
+        "## Limits",
+        "The figures hold for data like the test rows, and for these groups only. "
+        "The licence of the original model still applies.",
+        f"The saved model was loaded again and run on {exported.checked} raw inputs; "
+        f"{exported.agreed} got the prediction that the cached features give.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _text(value: object) -> str:
+    return MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in [headings, ["---"] * len(headings), *lines])
+
+
+def _origin(result: Result, results: Results) -> str:
+    provenance = results.cache["provenance"]
+    name = provenance["backbone"]
+    model = _text(name) if PUBLIC_NAME.fullmatch(name) else f"a local {provenance['library']} model"
+    own = ", with weights from a checkpoint" if provenance["spec"]["checkpoint"] else ""
+    settings = ", ".join(f"{key} = {value}" for key, value in result.settings.items())
+    return (
+        f"The backbone is {model}{own}. embedkit {__version__} left it unchanged and set its last layer by the "
+        f"method {_text(result.method)} with seed {result.seed}, which read {result.labels_used['class']:,} class "
+        f"labels and {result.labels_used['attribute']:,} attribute labels."
+        + (f" Its settings: {_text(settings)}." if settings else "")
+    )
+
+
+def _preprocessing(steps: Mapping[str, Any]) -> str:
+    if "max_length" in steps:
+        return f"Texts are cut to {steps['max_length']} tokens."
+    size = "{} × {}".format(*steps["resize"])
+    return (
+        f"Pictures are upright RGB, on white where transparent. They are resized ({steps['interpolation']}) to "
+        f"{'exactly' if steps['squash'] else 'cover'} {size} pixels, cropped in the centre to "
+        f"{steps['crop'][0]} × {steps['crop'][1]}, and normalised with mean {tuple(steps['mean'])} and "
+        f"deviation {tuple(steps['std'])}."
+    )
+
+
+def _results(result: Result, results: Results) -> Iterator[str]:
+    shown = {"this model": result.test}
+    advice = results.recommendation
+    if advice and advice.current != result.method and advice.current in results.methods:
+        shown = {f"before ({_text(advice.current)})": results.of(advice.current)[0].test, **shown}
+    yield "Accuracy in % on the test rows, with 95% intervals. No test label had a say in the fit."
+    groups = zip(*(scores.groups for scores in shown.values()), strict=True)
+    yield _table(
+        ["group", "rows", *shown],
+        [
+            *([_text(line[0].name), f"{line[0].count:,}", *map(_accuracy, line)] for line in groups),
+            ["**worst group**", "", *(f"**{100 * s.worst_group_accuracy:.1f}**" for s in shown.values())],
+            ["mean over rows", "", *(f"{100 * s.mean_accuracy:.1f}" for s in shown.values())],
+        ],
+    )
+    if result.test.missing_groups:
+        yield f"Not scored, for want of test rows: {_text('; '.join(result.test.missing_groups))}."
+    if advice and advice.challenger == result.method:
+        gain = advice.worst_group_accuracy
+        yield (
+            f"On {advice.rows:,} validation rows, the method changed worst-group accuracy by "
+            f"{100 * (gain.after - gain.before):+.1f} points (95% interval {100 * gain.interval[0]:+.1f} to "
+            f"{100 * gain.interval[1]:+.1f}): {'a' if advice.reliable else 'no'} reliable gain."
+        )
+
+
+def _accuracy(group: GroupScore) -> str:
+    return f"{100 * group.accuracy:.1f} ({100 * group.interval[0]:.1f}–{100 * group.interval[1]:.1f})"

@@ -1,0 +1,229 @@
+"""`export`: the whole model with a new head, in its own library's format."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from embedkit.core.result import Result
+from embedkit.errors import EmbedkitError, some
+from embedkit.nets.options import BackboneSpec, Compute
+from embedkit.progress import log
+from embedkit.report.card import Exported, model_card
+from embedkit.runs.predict import gather_logits, read_inputs
+from embedkit.runs.unreadable import unreadable_error
+from embedkit.store.cache import Cache, open_cache
+from embedkit.store.digests import find, input_digests
+from embedkit.store.exported import exporting_to, require_replaceable, write_record
+from embedkit.store.manifest import Data, Manifest
+from embedkit.store.results import Results, read_results
+
+if TYPE_CHECKING:
+    from embedkit.nets.backbone import Backbone
+
+CHECKED_ROWS = 64
+# How far the logits may lie from the cache's, as a share of their spread. The second is for a cache made
+# in 16 bits, on a GPU or from JPEGs decoded at reduced scale.
+EXACT_TOLERANCE, APPROXIMATE_TOLERANCE = 0.002, 0.15
+
+
+@dataclass(frozen=True, eq=False)
+class _Sample:
+    """Raw inputs, and the cache's features for them."""
+
+    manifest: Manifest
+    features: np.ndarray
+    exact: bool
+
+
+def export(
+    results: str | Path | Results,
+    output: str | Path,
+    method: str | None = None,
+    *,
+    seed: int | None = None,
+    backbone: str | Path | None = None,
+    checkpoint: str | Path | None = None,
+    cache: str | Path | None = None,
+    data: Any = None,
+    root: str | Path | None = None,
+) -> Exported:
+    """Write the model with the head of `method`, by default the recommended one, to the folder `output`.
+
+    The folder appears only after it has been loaded again and has given the cache's predictions on raw inputs.
+    `backbone`, `checkpoint`, `cache`, `data` and `root` are for files that have moved since the extraction.
+    """
+    results, output = results if isinstance(results, Results) else read_results(results), Path(output)
+    result, provenance = _choose(results, method, seed), results.cache["provenance"]
+    spec = _spec(provenance, backbone, checkpoint)
+    require_replaceable(output)
+    sample = _sample(_cache(results, cache), _data(provenance["data"], data, root))
+
+    from embedkit.nets.exporting import with_head
+    from embedkit.nets.loading import load_backbone, save_backbone
+
+    model = _as_extracted(spec, provenance)
+    if output.resolve() in [source.resolve() for source in model.sources]:
+        raise EmbedkitError(f"{output} is the model that these results come from. Choose another -o.")
+    model = with_head(model, result.head)
+    with exporting_to(output) as folder:
+        save_backbone(model, results.classes, folder)
+        model = load_backbone(BackboneSpec(str(folder)))
+        exported = Exported(
+            folder=output,
+            library="sentence-transformers" if model.pooling else model.library,
+            kind=model.steps.kind,
+            pairs=sample.manifest.kind == "text" and len(sample.manifest.inputs[0]) == 2,
+            result=result,
+            checked=len(sample.manifest),
+            agreed=_check(model, result, sample),
+        )
+        card = model_card(exported, results, model.steps.describe())
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        write_record(folder, _facts(exported, results))
+    return exported
+
+
+def _choose(results: Results, method: str | None, seed: int | None) -> Result:
+    """Test scores have no say here."""
+    advice = results.recommendation
+    if method is None and advice is None and len(results.methods) > 1:
+        raise EmbedkitError(
+            f"These results recommend no method. Choose with --method from: {some(results.methods, 30)}."
+        )
+    if method is None and advice and not advice.reliable:
+        log.warning(
+            "Val shows no reliable gain over %s. Exporting %s, the best there.", advice.current, advice.method
+        )
+    runs = {run.seed: run for run in results.of(method or (advice.method if advice else results.methods[0]))}
+    first = next(iter(runs.values()))
+    if seed is None:
+        seed = advice.seed if advice and advice.method == first.method else first.seed
+    if seed not in runs:
+        raise EmbedkitError(
+            f"{first.method} did not run with the seed {seed}. Choose from: {some(runs, 20)}."
+        )
+    return runs[seed]
+
+
+def _spec(
+    provenance: Mapping[str, Any], backbone: str | Path | None, checkpoint: str | Path | None
+) -> BackboneSpec:
+    if not provenance.get("spec"):
+        raise EmbedkitError(
+            f"These features were not made by a model that embedkit can load again ({provenance['backbone']}). "
+            "Put the head into your model yourself: `embedkit.read_results(FOLDER).of(METHOD)[0].head` has its "
+            "`weight` and `bias`."
+        )
+    spec = provenance["spec"]
+    name, checkpoint = str(backbone or spec["name"]), checkpoint or spec["checkpoint"]
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise EmbedkitError(f"There is no model {name}. Say where it is now with --backbone.")
+    if checkpoint and not Path(checkpoint).exists():
+        raise EmbedkitError(f"There is no checkpoint {checkpoint}. Say where it is now with --checkpoint.")
+    return BackboneSpec(**spec | {"name": name, "checkpoint": checkpoint, "early": ()})
+
+
+def _as_extracted(spec: BackboneSpec, provenance: Mapping[str, Any]) -> "Backbone":
+    from embedkit.nets.extractor import Weights
+    from embedkit.nets.loading import load_backbone
+
+    model = load_backbone(spec)
+    if Weights(model, spec).fingerprint(Compute(provenance["precision"])) != provenance["fingerprint"]:
+        raise EmbedkitError(
+            f"{spec.checkpoint or spec.name} is not the model that made the cache: its weights or settings differ. "
+            "Name that one with --backbone or --checkpoint, or extract and probe again."
+        )
+    return model
+
+
+def _cache(results: Results, moved: str | Path | None) -> Cache:
+    path = Path(moved or results.cache["path"])
+    if not path.exists():
+        raise EmbedkitError(f"There is no cache {path}. Say where it is now with --cache.")
+    if (cache := open_cache(path)).identity != results.cache["identity"]:
+        raise EmbedkitError(
+            f"{path} does not hold the features that were probed. Name those with --cache, or probe again."
+        )
+    return cache
+
+
+def _data(recorded: Mapping[str, Any], moved: Any, root: str | Path | None) -> Data:
+    data = (
+        moved
+        if isinstance(moved, Data)
+        else Data(**{**recorded, **({} if moved is None else {"source": moved})})
+    )
+    if moved is None and (data.source is None or not _exists(data.source)):
+        raise EmbedkitError(
+            f"Export checks the model on the examples, but {data.source or 'they came from a table, which'} is "
+            "gone. Give some or all of them with --data."
+        )
+    return replace(data, root=root or data.root)
+
+
+def _exists(source: str) -> bool:
+    """`source` is a path, or a benchmark's name and a path."""
+    return Path(source).exists() or (":" in source and Path(source.partition(":")[2]).exists())
+
+
+def _sample(cache: Cache, data: Data) -> _Sample:
+    """Rows from all over the data. They are matched to the cache by content, so their order may have changed."""
+    manifest, cached = read_inputs(data), set(cache.about.rows.ids)
+    rows = np.flatnonzero([name in cached for name in manifest.rows.ids])
+    manifest = manifest.take(_spread(rows if len(rows) else np.arange(len(manifest))))
+    digests, unreadable = input_digests(manifest)
+    if len(unreadable) == len(manifest):
+        raise unreadable_error(manifest, unreadable, "Name their folder with --root.")
+    assert cache.about.digests is not None
+    places = find(digests, cache.about.digests)
+    if not (places >= 0).any():
+        raise EmbedkitError(
+            f"{manifest.source} does not hold the inputs that {cache.path} was made from, so the model cannot be "
+            "checked. Give some or all of those with --data."
+        )
+    tuning = cache.about.provenance["tuning"]
+    exact = tuning["cosine"] is None and tuning["device"] == "cpu"
+    return _Sample(manifest.take(np.flatnonzero(places >= 0)), cache.values[places[places >= 0]], exact)
+
+
+def _spread(rows: np.ndarray) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(CHECKED_ROWS, len(rows))).astype(int)]
+
+
+def _check(model: "Backbone", result: Result, sample: _Sample) -> int:
+    """How many of the sample's predictions are the cache's. Logits further off than rounding explains are an error."""
+    from embedkit.nets.exporting import plain_logits
+
+    batches = plain_logits(model, sample.manifest.inputs)
+    found, expected = (
+        _centred(gather_logits(batches, len(sample.manifest))[0]),
+        _centred(result.head.logits(sample.features)),
+    )
+    distance = np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-6)
+    if not distance <= (EXACT_TOLERANCE if sample.exact else APPROXIMATE_TOLERANCE):
+        mend = "The model cannot be saved faithfully; choose another."
+        raise EmbedkitError(
+            f"The saved model's logits lie {distance:.1%} from the cache's, so nothing was exported. "
+            + (mend if sample.exact else "Extract with --precision float32, and probe again.")
+        )
+    return int(np.sum(found.argmax(axis=1) == expected.argmax(axis=1)))
+
+
+def _centred(logits: np.ndarray) -> np.ndarray:
+    return logits - logits.mean(axis=1, keepdims=True)
+
+
+def _facts(exported: Exported, results: Results) -> dict[str, Any]:
+    result = exported.result
+    return {
+        "library": exported.library,
+        "classes": results.classes,
+        "pairs": exported.pairs,
+        "method": result.method,
+        "seed": result.seed,
+        "test": asdict(result.test),
+        "cache": results.cache["identity"],
+    }
