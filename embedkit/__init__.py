@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from embedkit.runs.listing import list_catalog as list_catalog
     from embedkit.runs.predict import predict as predict
     from embedkit.runs.probe import probe as probe
-    from embedkit.runs.reproduce import reproduce as reproduce
     from embedkit.runs.report import write_report as write_report
+    from embedkit.runs.reproduce import reproduce as reproduce
     from embedkit.runs.train import train as train
     from embedkit.store.cache import open_cache as open_cache
     from embedkit.store.manifest import Data as Data

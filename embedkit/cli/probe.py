@@ -1,16 +1,23 @@
+import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import embedkit
+from embedkit.cli.annotate import Labels, LabelsEncoding
 from embedkit.cli.shared import Json, listed, show, show_json
 from embedkit.errors import EmbedkitError
 
+if TYPE_CHECKING:
+    from embedkit.store.results import Comparison, Results
+
+GATE_FAILED = 3  # an error exits with 1, and a wrong option with 2
+
 
 def command(
-    cache: Annotated[str, Argument(metavar="CACHE")],
+    caches: Annotated[list[str], Argument(metavar="CACHE...", help="Several are compared with the first.")],
     method: Annotated[
         list[str] | None, Option("--method", "-m", help="Repeatable. By default, the usual ones.")
     ] = None,
@@ -23,6 +30,17 @@ def command(
     attribute: Annotated[
         list[str] | None, Option(help="Make groups from only this attribute; repeatable.")
     ] = None,
+    labels: Labels = None,
+    encoding: LabelsEncoding = "utf-8",
+    recommend: Annotated[
+        bool, Option(help="Recommend one of several methods, at the cost of three more fits of each.")
+    ] = True,
+    fail_under: Annotated[
+        float | None,
+        Option(
+            help=f"Exit with {GATE_FAILED} if test worst-group accuracy is under this fraction, as in 0.8."
+        ),
+    ] = None,
     choose_by: Annotated[str, Option(help="auto, worst-group, worst-class or inferred.")] = "auto",
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
     output: Annotated[
@@ -30,25 +48,51 @@ def command(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Compare last-layer methods by worst-group accuracy."""
-    from embedkit.report.console import results_view
+    """Audit a model by group, compare last-layer methods, and recommend one."""
+    from embedkit.report.console import comparison_view, results_view
 
-    output = output or str(Path("results", Path(cache).stem))
-    results = embedkit.probe(
-        cache,
-        [name for names in method or () for name in names.split(",")],
-        seeds=listed("--seeds", seeds, int) or (),
-        settings=dict(map(_setting, setting or ())),
-        attributes=attribute or (),
-        choose_by=choose_by,
-        device=device,
-        output=output,
-    )
-    if json:
-        show_json(results.to_dict())
+    if fail_under is not None and not 0 <= fail_under <= 1:
+        raise EmbedkitError(f"--fail-under takes a fraction from 0 to 1, as in 0.8, not {fail_under:g}.")
+    options: dict[str, Any] = {
+        "methods": [name for names in method or () for name in names.split(",")],
+        "seeds": listed("--seeds", seeds, int) or (),
+        "settings": dict(map(_setting, setting or ())),
+        "attributes": attribute or (),
+        "labels": labels or (),
+        "encoding": encoding,
+        "recommend": recommend,
+        "choose_by": choose_by,
+        "device": device,
+    }
+    found: Results | Comparison
+    if len(caches) == 1:
+        output = output or str(Path("results", Path(caches[0]).stem))
+        found = results = embedkit.probe(caches[0], output=output, **options)
+        view, gated = results_view(results), [results]
     else:
-        show(results_view(results))
+        output = output or "results"
+        found = comparison = embedkit.compare(caches, output=output, **options)
+        view = comparison_view(comparison)
+        gated = [part for name, part in comparison.results.items() if comparison.best in (name, None)]
+    if json:
+        show_json(found.to_dict())
+    else:
+        show(view)
         show(f"Heads and results are in {output}.")
+    if fail_under is not None:
+        _gate(gated, fail_under)
+
+
+def _gate(gated: "list[Results]", least: float) -> None:
+    """The recommended head must pass; where there is none, every head must."""
+    runs = [run for part in gated for run in ([part.recommended] if part.recommended else part.results)]
+    run = min(runs, key=lambda run: run.test.worst_group_accuracy)
+    if (worst := run.test.worst_group).accuracy < least:
+        print(
+            f"Failed: {run.method} (seed {run.seed}) has {worst.accuracy:.2%} on [{worst.name}], under {least:.2%}.",
+            file=sys.stderr,
+        )
+        raise Exit(GATE_FAILED)
 
 
 def _setting(text: str) -> tuple[str, Any]:

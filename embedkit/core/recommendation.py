@@ -7,15 +7,20 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Change:
-    """A figure of the current head and of its challenger, and a paired 95% interval for `after - before`."""
+    """A figure of the current head and of its challenger."""
 
     before: float
     after: float
-    interval: tuple[float, float]
+    interval: tuple[float, float] | None = None  # paired, 95%, for the difference
 
     @property
     def difference(self) -> float:
         return self.after - self.before
+
+    @property
+    def reliable(self) -> bool:
+        """Whether the whole interval lies above zero."""
+        return self.interval is not None and self.interval[0] > 0
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Recommendation:
     challenger: str  # the best of the others
     worst_group_accuracy: Change
     mean_accuracy: Change
+    train_weighted_accuracy: Change | None
     calibration_error: Change
     rows: int  # the labelled val rows behind these figures
     grouped_by: tuple[str, ...]  # their attributes; none means that the groups are the classes
@@ -35,7 +41,8 @@ class Recommendation:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Recommendation":
         changes = {
-            name: Change(values[name]["before"], values[name]["after"], tuple(values[name]["interval"]))
-            for name in ("worst_group_accuracy", "mean_accuracy", "calibration_error")
+            name: Change(value["before"], value["after"], value["interval"] and tuple(value["interval"]))
+            for name, value in values.items()
+            if name.endswith(("_accuracy", "_error")) and value
         }
         return cls(**{**values, **changes, "grouped_by": tuple(values["grouped_by"])})

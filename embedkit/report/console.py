@@ -1,7 +1,6 @@
 """Tables for the terminal. Users' names go in as `Text`, so that brackets in them are never markup."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean, stdev
 from typing import Any
 
 from rich import box
@@ -9,12 +8,16 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from embedkit.core.metrics import wilson_interval
+from embedkit.core.metrics import GroupScore
+from embedkit.core.recommendation import Recommendation
 from embedkit.core.result import Result
 from embedkit.core.rows import SPLITS
-from embedkit.store.results import Results
+from embedkit.report import verdict
+from embedkit.report.figures import over_seeds, percent, summary_cells
+from embedkit.store.results import Comparison, Results
 
 MOST_GROUP_COLUMNS = 6
+BAR_WIDTH = 20
 
 
 def table(headings: Sequence[str], lines: Iterable[Sequence[str | Text]], left: int = 1) -> Table:
@@ -27,74 +30,122 @@ def table(headings: Sequence[str], lines: Iterable[Sequence[str | Text]], left: 
     return built
 
 
-def percent(values: Sequence[float | None]) -> str:
-    """The mean in percent, with the deviation if there are several."""
-    known = [100 * value for value in values if value is not None]
-    if not known:
-        return "–"
-    return f"{fmean(known):.1f}" + (f" ± {stdev(known):3.1f}" if len(known) > 1 else "")
-
-
 def results_view(results: Results) -> RenderableType:
     by_method = {name: results.of(name) for name in results.methods}
+    lines = [_summary_line(name, runs) for name, runs in by_method.items()]
+    varies = any("±" in str(cell) for line in lines for cell in line[1:])
     seeds = max(map(len, by_method.values()))
-    title = "Test accuracy in %" + (f", mean ± deviation over {seeds} seeds" if seeds > 1 else "")
+    title = "Test accuracy in %" + (f", mean ± deviation over {seeds} seeds" if varies else "")
     headings = ["method", "worst group", "mean", "train-weighted", "class\nlabels", "attribute\nlabels"]
-    summary = table(headings, (_summary_line(name, runs) for name, runs in by_method.items()))
-    notes = [
-        *results.notes,
-        *(
-            [f"Left out, for want of a head or labels: {', '.join(results.skipped)}."]
-            if results.skipped
-            else []
-        ),
-    ]
+    notes = list(results.notes)
+    if results.skipped:
+        notes.append(f"Left out, for want of a head or labels: {', '.join(results.skipped)}.")
     return Group(
         Text(title, "bold"),
-        summary,
-        *_groups_view(results, by_method),
+        table(headings, lines),
+        *(_groups_view(results) if len(by_method) > 1 else _audit_view(results)),
         *(Text(note, "yellow") for note in notes),
+        *(_recommendation_view(results.recommendation) if results.recommendation else ()),
     )
 
 
 def _summary_line(name: str, runs: Sequence[Result]) -> list[str | Text]:
+    worst, *others = summary_cells(runs)
+    return [name, Text(worst, "bold"), *others]
+
+
+def _groups_title(results: Results) -> str:
+    return f"By class{' and ' if results.grouped_by else ''}{' or '.join(results.grouped_by)}, with 95% intervals"
+
+
+def _interval(group: GroupScore) -> str:
+    return "–".join(f"{100 * end:.0f}" for end in group.interval)
+
+
+def _audit_view(results: Results) -> list[RenderableType]:
+    """Every group of one method, the worst first."""
+    groups = sorted(over_seeds(results.results), key=lambda group: group.accuracy)
+
+    def line(group: GroupScore) -> list[str | Text]:
+        style = "bold red" if group.accuracy == groups[0].accuracy else ""
+        bar = ("█" * round(BAR_WIDTH * group.accuracy)).ljust(BAR_WIDTH, "·")
+        accuracy = Text(percent([group.accuracy]), style)
+        return [
+            Text(group.name, style),
+            f"{group.count:,}",
+            accuracy,
+            _interval(group),
+            Text(bar, style or "dim"),
+        ]
+
+    overlap = "; each row counts once for each attribute" if len(results.grouped_by) > 1 else ""
     return [
-        name,
-        Text(percent([run.test.worst_group_accuracy for run in runs]), "bold"),
-        percent([run.test.mean_accuracy for run in runs]),
-        percent([run.test.train_weighted_accuracy for run in runs]),
-        *(f"{max(run.labels_used[kind] for run in runs):,}" for kind in ("class", "attribute")),
+        Text(_groups_title(results) + overlap, "bold"),
+        table(["group", "rows", "accuracy", "interval", ""], map(line, groups)),
     ]
 
 
-def _groups_view(results: Results, by_method: Mapping[str, Sequence[Result]]) -> list[RenderableType]:
+def _groups_view(results: Results) -> list[RenderableType]:
+    scores = {name: over_seeds(results.of(name)) for name in results.methods}
     groups = results.results[0].test.groups
-    accuracies = {
-        name: [fmean(run.test.groups[index].accuracy for run in runs) for index in range(len(groups))]
-        for name, runs in by_method.items()
-    }
     hardest = sorted(
-        range(len(groups)), key=lambda index: min(values[index] for values in accuracies.values())
+        range(len(groups)), key=lambda index: min(own[index].accuracy for own in scores.values())
     )
     shown = sorted(hardest[:MOST_GROUP_COLUMNS])
 
-    def cell(values: list[float], index: int) -> Text:
-        low, high = wilson_interval(values[index] * groups[index].count, groups[index].count)
-        accuracy = f"{100 * values[index]:.0f}", "bold red" if values[index] == min(values) else ""
-        return Text.assemble(accuracy, (f" ({100 * low:.0f}–{100 * high:.0f})", "dim"))
+    def cell(own: list[GroupScore], index: int) -> Text:
+        style = "bold red" if own[index].accuracy == min(group.accuracy for group in own) else ""
+        return Text.assemble(
+            (f"{100 * own[index].accuracy:.0f}", style), (f" ({_interval(own[index])})", "dim")
+        )
 
     def heading(index: int) -> str:
         name = groups[index].name
         name = name.replace(f", {results.grouped_by[0]}=", "\n", 1) if len(results.grouped_by) == 1 else name
         return f"{name}\nn={groups[index].count:,}"
 
-    title = f"By {' and '.join(['class', *results.grouped_by])}, with 95% intervals"
+    title = _groups_title(results)
     if len(shown) < len(groups):
         title += f" (the hardest {len(shown)} of {len(groups)}; --json has all)"
     lines: list[list[str | Text]] = [
-        [name, *(cell(values, index) for index in shown)] for name, values in accuracies.items()
+        [name, *(cell(own, index) for index in shown)] for name, own in scores.items()
     ]
     return [Text(title, "bold"), table(["method", *map(heading, shown)], lines)]
+
+
+def _recommendation_view(found: Recommendation) -> list[RenderableType]:
+    lines = (
+        [name, percent([c.before]), percent([c.after]), verdict.points(c.difference), verdict.span(c)]
+        for name, c in verdict.changes(found).items()
+    )
+    return [
+        Text(),
+        Text(verdict.headline(found), "bold green" if found.reliable else "bold yellow"),
+        table(["on val, in %", found.current, found.challenger, "change", "95% interval"], lines),
+        Text(verdict.basis(found), "dim"),
+    ]
+
+
+def comparison_view(comparison: Comparison) -> RenderableType:
+    parts: list[RenderableType] = []
+    for name, results in comparison.results.items():
+        parts += [Text(name, "bold underline"), results_view(results), Text()]
+    if comparison.gain is None:
+        return Group(*parts)
+    lines = (
+        [name, method, percent([value]), *summary_cells(comparison.results[name].of(method))[:2]]
+        for name, (method, value) in comparison.leaders.items()
+    )
+    gain = comparison.gain
+    words = (
+        f"Best on val: {comparison.best}. {comparison.challenger} against {next(iter(comparison.results))}: "
+        f"{verdict.points(gain.difference)} points in the worst group (95% interval {verdict.span(gain)})"
+        f"{'' if gain.reliable else ', so no reliable gain'}."
+    )
+    headings = ["cache", "best method", "val\nworst group", "test\nworst group", "test\nmean"]
+    return Group(
+        *parts, Text("The caches, in %", "bold"), table(headings, lines, left=2), Text(words, "bold")
+    )
 
 
 def inspection_view(facts: Mapping[str, Any]) -> RenderableType:

@@ -1,23 +1,26 @@
-"""`probe`: run methods on a cache and score them."""
+"""`probe`: run methods on a cache, score them, and recommend one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from embedkit.catalog.methods import COMPARED, find_method
+from embedkit.catalog.standing import CURRENT, PREFERRED
+from embedkit.core.decide import Jury, Predictions
 from embedkit.core.partition import Partition, make_partition
 from embedkit.core.result import Features, Result, run_method
 from embedkit.core.task import Method, Unsuited
-from embedkit.errors import EmbedkitError, require_choice, some
+from embedkit.errors import EmbedkitError, require_choice
 from embedkit.progress import log, progress
+from embedkit.runs.notes import notes_on
+from embedkit.store.answers import read_answers
 from embedkit.store.cache import Cache, open_cache, work_folder
 from embedkit.store.results import Results, write_results
 
-COLLAPSED_BELOW = 0.05
-FEW_TEST_ROWS = 30
+FEWEST_JURORS = 10  # labelled val rows
 
 
 def probe(
@@ -27,6 +30,9 @@ def probe(
     seeds: Sequence[int] = (),
     settings: Mapping[str, Any] | None = None,
     attributes: Sequence[str] = (),
+    labels: Any = (),
+    encoding: str = "utf-8",
+    recommend: bool = True,
     choose_by: str = "auto",
     device: str = "auto",
     output: str | Path | None = None,
@@ -35,50 +41,140 @@ def probe(
 
     With no `methods`, the usual ones run as far as the cache allows. With no `seeds`, each method has its own.
     A key of `settings` is NAME, for every method that has it, or METHOD.NAME. `attributes` narrows the groups
-    to some of the cache's attributes.
+    to some of the cache's attributes. `labels` are answers to `annotate`: a file or table, or a list of them.
+    Where several methods run, one is recommended; that costs three more fits of each.
     """
-    cache = cache if isinstance(cache, Cache) else open_cache(cache)
-    if work_folder(cache.path).exists():
-        log.warning("A newer extraction into %s is unfinished; this is the cache from before it.", cache.path)
-    features = with_attributes(cache.features, attributes)
-    _require_test_rows(cache, features)
-    asked = [methods] if isinstance(methods, str | Method) else methods
-    chosen = configured([find_method(method) for method in dict.fromkeys(asked or COMPARED)], settings or {})
-    device = probe_device(device)
-    results: list[Result] = []
-    skipped = {}
-    with progress("Probing", len(chosen), "methods") as advance:
-        for method in chosen:
-            try:
-                results += [
-                    run_method(method, features, partition_of(features, seed), seed, device, choose_by)
-                    for seed in dict.fromkeys(seeds or method.seeds)
-                ]
-            except Unsuited as error:
-                if asked:
-                    raise Unsuited(f"{cache.path}: {error}") from None
-                skipped[method.name] = str(error)
-            advance(1)
-    if not results:
-        raise EmbedkitError("\n  ".join([f"No method can run on {cache.path}:", *skipped.values()]))
-    test = features.rows.in_split("test")
-    grouped_by = tuple(name for name, column in features.rows.attributes.items() if column.known[test].any())
-    source = {
-        "path": str(cache.path.resolve()),
-        "identity": cache.identity,
-        "provenance": cache.about.provenance,
-    }
-    found = Results(
-        tuple(results),
-        features.rows.classes,
-        grouped_by,
-        source,
-        skipped,
-        _notes(features, results, grouped_by),
-    )
+    probing = Probing(cache, methods, seeds, settings, attributes, labels, encoding, choose_by, device)
+    results = probing.results()
+    if recommend and len(results.methods) > 1:
+        results = probing.with_recommendation(results, probing.hear(results))
     if output is not None:
-        write_results(Path(output), found)
-    return found
+        write_results(Path(output), results)
+    return results
+
+
+class Probing:
+    """One cache with its answers filled in, and the methods to run on it."""
+
+    def __init__(
+        self,
+        cache: str | Path | Cache,
+        methods: Sequence[str | Method] = (),
+        seeds: Sequence[int] = (),
+        settings: Mapping[str, Any] | None = None,
+        attributes: Sequence[str] = (),
+        labels: Any = (),
+        encoding: str = "utf-8",
+        choose_by: str = "auto",
+        device: str = "auto",
+    ) -> None:
+        self.cache = cache = cache if isinstance(cache, Cache) else open_cache(cache)
+        if work_folder(cache.path).exists():
+            log.warning(
+                "A newer extraction into %s is unfinished; this is the cache from before it.", cache.path
+            )
+        # Partitions are made without the answers, so that every answered row stays in the pool.
+        self.unanswered = self.features = with_attributes(cache.features, attributes)
+        self.answered = np.empty(0, int)
+        if not (labels is None or (isinstance(labels, list | tuple) and not labels)):
+            answers = read_answers(cache, labels, encoding)
+            self.features = with_attributes(replace(cache.features, rows=answers.rows), attributes)
+            self.answered = answers.answered
+            if not len(self.answered):
+                log.warning("The answers give no unlabelled row a class. Were they saved?")
+        _require_test_rows(cache, self.features)
+        self.asked = [methods] if isinstance(methods, str | Method) else methods
+        found = [find_method(method) for method in dict.fromkeys(self.asked or COMPARED)]
+        self.methods = {method.name: method for method in configured(found, settings or {})}
+        self.seeds, self.choose_by, self.device = seeds, choose_by, probe_device(device)
+
+    def results(self) -> Results:
+        results, skipped = self._run()
+        cache, rows = self.cache, self.features.rows
+        test = rows.in_split("test")
+        grouped_by = tuple(name for name, column in rows.attributes.items() if column.known[test].any())
+        source = {
+            "path": str(cache.path.resolve()),
+            "identity": cache.identity,
+            "provenance": cache.about.provenance,
+            "answers": len(self.answered),
+        }
+        notes = notes_on(self.features, results, grouped_by)
+        return Results(tuple(results), rows.classes, grouped_by, source, skipped, notes)
+
+    def _run(self) -> tuple[list[Result], dict[str, str]]:
+        results: list[Result] = []
+        skipped = {}
+        with progress("Probing", len(self.methods), "methods") as advance:
+            for method in self.methods.values():
+                try:
+                    results += [self._run_one(method, seed) for seed in dict.fromkeys(self._seeds(method))]
+                except Unsuited as error:
+                    if self.asked:
+                        raise Unsuited(f"{self.cache.path}: {error}") from None
+                    skipped[method.name] = str(error)
+                advance(1)
+        if not results:
+            raise EmbedkitError("\n  ".join([f"No method can run on {self.cache.path}:", *skipped.values()]))
+        return results, skipped
+
+    def _run_one(self, method: Method, seed: int) -> Result:
+        partition = partition_of(self.unanswered, seed)
+        return run_method(method, self.features, partition, seed, self.device, self.choose_by)
+
+    def _seeds(self, method: Method) -> Sequence[int]:
+        return self.seeds or method.seeds
+
+    def jury(self, seed: int = 0) -> Jury:
+        """Answered rows were picked for being hard, so they stand for no group and do not judge."""
+        return Jury.of(self.features, partition_of(self.unanswered, seed), unfit=self.answered)
+
+    def hear(self, results: Results) -> "Hearing":
+        """The out-of-fold predictions of the current head and of each method that has results."""
+        hearing = Hearing(self.jury())
+        if len(hearing.jury.rows) < FEWEST_JURORS:
+            return hearing
+        for name in CURRENT:
+            if name not in results.skipped and self._hear(
+                self.methods.get(name) or find_method(name), hearing
+            ):
+                break
+        with progress("Deciding", len(results.methods), "methods") as advance:
+            for name in results.methods:
+                if name not in hearing.heard:
+                    self._hear(self.methods[name], hearing)
+                advance(1)
+        return hearing
+
+    def _hear(self, method: Method, hearing: "Hearing") -> bool:
+        seed = self._seeds(method)[0]
+        try:
+            hearing.heard[method.name] = self.jury(seed).hear(method, seed, self.device, self.choose_by)
+        except Unsuited:
+            return False
+        return True
+
+    def with_recommendation(self, results: Results, hearing: "Hearing") -> Results:
+        if len(hearing.heard) < 2:
+            note = (
+                f"No recommendation: val has {len(hearing.jury.rows):,} rows to judge by, which is too few. "
+                "Label some val rows, drawn at random, in the manifest; rows from `annotate` cannot judge."
+            )
+            return replace(results, notes=(*results.notes, note))
+        seeds = {name: results.of(name)[0].seed for name in results.methods}
+        recommendation = hearing.jury.recommend(hearing.heard, next(iter(hearing.heard)), seeds, PREFERRED)
+        unheard = [
+            f"{name} cannot be recommended: it does not run with a part of val held back."
+            for name in results.methods
+            if name not in hearing.heard
+        ]
+        return replace(results, recommendation=recommendation, notes=(*results.notes, *unheard))
+
+
+@dataclass(frozen=True, eq=False)
+class Hearing:
+    jury: Jury
+    heard: dict[str, Predictions] = field(default_factory=dict)  # the current head first
 
 
 def partition_of(features: Features, seed: int) -> Partition:
@@ -137,28 +233,3 @@ def _require_test_rows(cache: Cache, features: Features) -> None:
             f"{cache.path} has no labelled test row to score. Mark some rows as test, or remove the split column "
             "to have a split made, and repeat `extract`; no row is computed again."
         )
-
-
-def _notes(features: Features, results: Sequence[Result], grouped_by: Sequence[str]) -> tuple[str, ...]:
-    rows, scores = features.rows, results[0].test
-    test = rows.in_split("test")
-    notes = []
-    if not grouped_by:
-        notes.append(
-            "No test row has an attribute, so the groups are the classes. Extract with --attribute for more."
-        )
-    elif loose := int(np.sum(rows.labels.known[test] & ~rows.has_attribute[test])):
-        notes.append(f"{loose:,} test rows have no attribute; they count in the mean, but in no group.")
-    if unlabelled := int(np.sum(~rows.labels.known[test])):
-        notes.append(f"{unlabelled:,} test rows have no class and are not scored.")
-    if scores.missing_groups:
-        notes.append(
-            f"Not scored, for want of test rows: {some((f'[{name}]' for name in scores.missing_groups), 20)}."
-        )
-    if few := [f"[{group.name}]" for group in scores.groups if group.count < FEW_TEST_ROWS]:
-        notes.append(f"Fewer than {FEW_TEST_ROWS} test rows, so mind the interval: {some(few)}.")
-    for result in results:
-        notes += [f"{result.method}: {note}" for note in result.notes]
-        if (worst := result.test.worst_group).accuracy < COLLAPSED_BELOW:
-            notes.append(f"{result.method} collapses: under {COLLAPSED_BELOW:.0%} right on [{worst.name}].")
-    return tuple(dict.fromkeys(notes))

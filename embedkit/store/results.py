@@ -10,7 +10,7 @@ import numpy as np
 
 from embedkit.core.head import Head
 from embedkit.core.metrics import GroupScore, Scores
-from embedkit.core.recommendation import Recommendation
+from embedkit.core.recommendation import Change, Recommendation
 from embedkit.core.result import Picked, Result
 from embedkit.errors import EmbedkitError, unknown
 from embedkit.store.files import replacing, require_known_format
@@ -65,6 +65,34 @@ class Results:
     def to_dict(self) -> dict[str, Any]:
         """The document that `probe --json` prints."""
         return {**self.summary(), "results": [result.to_dict() for result in self.results]}
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Several caches of the same data, such as one per backbone."""
+
+    results: Mapping[str, Results]  # by each cache's name
+    leaders: Mapping[str, tuple[str, float]]  # its best method on val, with that worst-group accuracy
+    best: str | None = None  # None if val could not, or was not to, say
+    challenger: str | None = None  # the best after the first cache
+    gain: Change | None = None  # of the challenger over the first, in worst-group accuracy on val
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `probe --json` prints for several caches."""
+        leaders = {name: {"method": method, "val": value} for name, (method, value) in self.leaders.items()}
+        return {
+            "caches": {
+                name: {**part.summary(), "leader": leaders.get(name)} for name, part in self.results.items()
+            },
+            "best": self.best,
+            "challenger": self.challenger,
+            "gain": self.gain and asdict(self.gain),
+            "results": [
+                {"cache": name, **run.to_dict()}
+                for name, part in self.results.items()
+                for run in part.results
+            ],
+        }
 
 
 def write_results(folder: Path, results: Results) -> None:

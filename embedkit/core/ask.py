@@ -1,0 +1,20 @@
+"""Which unlabelled rows are the most useful to label."""
+
+import numpy as np
+
+from embedkit.core.methods.selective import Selective
+from embedkit.core.pick import highest_first
+from embedkit.core.task import Task, Unsuited
+
+
+def most_useful_first(task: Task, rows: np.ndarray) -> tuple[np.ndarray, str]:
+    """`rows` in the order of SELF's disagreement with the task's head, and what it is that disagrees.
+
+    No label is there yet to choose a checkpoint or a dropout rate, so all of them take turns.
+    """
+    try:
+        variants, source = Selective(pair=("early", "erm")).scores(task, rows), "an early checkpoint"
+    except Unsuited:
+        variants, source = Selective(pair=("dropout", "erm")).scores(task, rows), "dropout"
+    turns = np.column_stack([highest_first(scores) for _, scores in variants]).ravel()
+    return rows[turns[np.sort(np.unique(turns, return_index=True)[1])]], source

@@ -1,0 +1,120 @@
+"""`annotate`: ask for the few labels that help most."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedkit.catalog.methods import find_method
+from embedkit.catalog.standing import CURRENT
+from embedkit.core.ask import most_useful_first
+from embedkit.core.partition import Partition
+from embedkit.core.result import Features, make_task
+from embedkit.core.task import Task, Unsuited
+from embedkit.errors import EmbedkitError, require_positive, some
+from embedkit.progress import log
+from embedkit.report.labelling import labelling_page
+from embedkit.report.pages import require_own_page
+from embedkit.runs.probe import partition_of
+from embedkit.store.answers import COLUMNS, read_answers, require_no_answers, row_keys
+from embedkit.store.cache import Cache, open_cache
+from embedkit.store.examples import Example, find_examples, find_manifest
+from embedkit.store.files import write_text
+from embedkit.store.manifest import Data
+from embedkit.store.spreadsheet import write_csv
+
+LONGEST_CELL = 30_000  # characters; Excel spills a longer text into the next row
+
+
+@dataclass(frozen=True)
+class Questions:
+    ids: tuple[str, ...]  # the most useful first
+    table: Path
+    page: Path | None  # None where there are no inputs to show
+    picked_by: str
+
+
+def annotate(
+    cache: str | Path | Cache,
+    n: int = 100,
+    output: str | Path = "todo.csv",
+    *,
+    labels: Any = (),
+    encoding: str = "utf-8",
+    data: str | Path | Data | None = None,
+    ids_only: bool = False,
+    seed: int = 1,
+) -> Questions:
+    """Write the `n` most useful unlabelled rows of the pool as a CSV, and beside it a page for labelling them.
+
+    Rows that the files in `labels` list are not asked again. `data` names the cache's data if it has moved.
+    """
+    require_positive("-n", n)
+    cache = cache if isinstance(cache, Cache) else open_cache(cache)
+    if Path(output).suffix.lower() not in (".csv", ".html"):
+        raise EmbedkitError(f"-o names a CSV file, as in todo.csv, not {str(output)!r}.")
+    table, page = Path(output).with_suffix(".csv"), Path(output).with_suffix(".html")
+    require_no_answers(table)
+    require_own_page(page)
+    partition = partition_of(cache.features, seed)
+    candidates = _candidates(cache, partition, read_answers(cache, labels, encoding).listed, n)
+    ranked, source = most_useful_first(_with_current_head(cache.features, partition, seed), candidates)
+    rows = ranked[:n]
+    ids, examples = cache.about.rows.ids[rows], None if ids_only else _examples(cache, rows, data)
+    header, lines = _sheet(row_keys(cache, rows), examples or [Example(name) for name in ids])
+    html = examples and labelling_page(examples, cache.about.rows.classes, header, lines, table.name)
+    write_csv(table, header, lines, "utf-8-sig")  # the mark tells Excel to read, and save, UTF-8
+    if html:
+        write_text(page, html)
+    return Questions(tuple(ids), table, page if html else None, source)
+
+
+def _candidates(cache: Cache, partition: Partition, asked: np.ndarray, n: int) -> np.ndarray:
+    rows = np.setdiff1d(partition.pool[~cache.about.rows.labels.known[partition.pool]], asked)
+    if not len(rows):
+        raise EmbedkitError(
+            f"{cache.path} has no unlabelled row {'left ' if len(asked) else ''}in its pool. Add rows with the "
+            "split val and an empty label to the manifest, and repeat `extract`; only the new rows are computed."
+        )
+    if len(rows) < n:
+        log.warning("There are only %s unlabelled rows to ask about.", f"{len(rows):,}")
+    return rows
+
+
+def _with_current_head(features: Features, partition: Partition, seed: int) -> Task:
+    reasons = []
+    for method in map(find_method, CURRENT):
+        task = make_task(method, features, partition, seed)
+        try:
+            return replace(task, head=method.fit(task).head)
+        except Unsuited as error:
+            reasons.append(f"{method.name}: {error}")
+    raise EmbedkitError("\n  ".join(["There is no head whose doubts could pick the rows:", *reasons]))
+
+
+def _examples(cache: Cache, rows: np.ndarray, data: str | Path | Data | None) -> list[Example] | None:
+    try:
+        manifest = find_manifest(cache, data)
+    except EmbedkitError as error:
+        raise EmbedkitError(f"{error} --ids-only does without it.") from None
+    if manifest is None:
+        log.warning("The cache's data names no pictures or texts, so there is no page. --data can name them.")
+        return None
+    found = find_examples(cache, manifest, rows)
+    if lost := [repr(cache.about.rows.ids[row]) for row in rows if row not in found]:
+        raise EmbedkitError(
+            f"In {manifest.source}, the inputs {some(lost)} are gone or have changed since {cache.path} was made. "
+            "Name the original data with --data, or repeat `extract`."
+        )
+    return list(found.values())
+
+
+def _sheet(keys: Sequence[str], examples: Sequence[Example]) -> tuple[list[str], list[list[str]]]:
+    first = examples[0]
+    header = [*COLUMNS, *(["path"] if first.path else ["text", "text_pair"][: len(first.texts)])]
+    return header, [
+        [key, item.id, "", *([item.path] if item.path else (text[:LONGEST_CELL] for text in item.texts))]
+        for key, item in zip(keys, examples, strict=True)
+    ]

@@ -1,0 +1,179 @@
+"""Answers: classes for rows that had none, in a table that has been through a spreadsheet."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from embedkit.core.rows import MISSING, SPLITS, Categorical, Rows
+from embedkit.errors import EmbedkitError, unknown
+from embedkit.store.cache import Cache
+from embedkit.store.manifest import likeness_key, tidy
+from embedkit.store.spreadsheet import unguard
+from embedkit.store.table import Table, read_table
+
+COLUMNS = ("key", "id", "label")
+SHOWN_DIGITS = 1e-2  # a spreadsheet may save 123456789012 as 1.23E+11
+
+
+def row_keys(cache: Cache, rows: np.ndarray) -> list[str]:
+    """A name for each row that no spreadsheet takes for a number or a date, tied to its id and its content."""
+    contents = cache.values._checksums if cache.about.digests is None else cache.about.digests
+    ids = cache.about.rows.ids
+    return [
+        f"k{xxhash.xxh3_64_hexdigest(contents[row : row + 1].tobytes() + ids[row].encode())}" for row in rows
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    rows: Rows  # the cache's, with the answers filled in
+    listed: np.ndarray  # the rows that the files name, answered or not
+    answered: np.ndarray  # those that gained a class
+
+
+def read_answers(cache: Cache, sources: Any, encoding: str = "utf-8") -> Answers:
+    """Fill in classes, and attributes where a table has their columns. `sources` are files or data frames."""
+    before = cache.about.rows
+    columns = {
+        name: Categorical(column.names, column.codes.copy())
+        for name, column in {**before.attributes, "label": before.labels}.items()
+    }
+    finder, listed = _Finder(cache), []
+    for source in sources if isinstance(sources, list | tuple) else [sources]:
+        table = read_table(source, [*COLUMNS, *before.attributes], encoding)
+        table.require("label", "Answers go in the column 'label', as `embedkit annotate` wrote it.")
+        rows = list(finder.rows_of(table))
+        for name in [name for name in columns if name in table.columns]:
+            _fill(columns[name], name, table, rows, before)
+        listed += rows
+    after = replace(
+        before, labels=columns["label"], attributes={name: columns[name] for name in before.attributes}
+    )
+    answered = np.flatnonzero(after.labels.known & ~before.labels.known)
+    return Answers(after, np.unique(np.array(listed, int)), answered)
+
+
+def require_no_answers(path: Path) -> None:
+    """Only a list from `annotate` with nothing filled in may be written over."""
+    if not path.exists():
+        return
+    try:
+        table = read_table(path, COLUMNS)
+    except EmbedkitError:
+        table = None
+    if table is None or len(table.columns) < len(COLUMNS):
+        raise EmbedkitError(f"{path} exists, and is not a list from `annotate`. Choose another -o.")
+    if any(cell.strip() for cell in table.columns["label"]):
+        raise EmbedkitError(
+            f"{path} holds answers, so it was left as it is. For a next round, add --labels {path} "
+            "and choose another -o."
+        )
+
+
+def _fill(column: Categorical, name: str, table: Table, rows: Sequence[int], before: Rows) -> None:
+    codes: dict[str, int] = {}
+    for index, (row, cell) in enumerate(zip(rows, table.columns[name], strict=True)):
+        if not cell.strip():
+            continue
+        if before.splits[row] == SPLITS.index("test"):
+            raise EmbedkitError(
+                f"{table.where(index)}: {before.ids[row]!r} is a test row, which answers never touch. "
+                "Delete this row; test labels belong in the manifest."
+            )
+        if cell not in codes:
+            codes[cell] = _code(cell, column.names, name, table.where(index))
+        if column.codes[row] not in (MISSING, codes[cell]):
+            raise EmbedkitError(
+                f"{table.where(index)}: {before.ids[row]!r} already has the {name} "
+                f"{column.names[column.codes[row]]!r}, from the cache or an earlier answer, "
+                f"and here it is {cell.strip()!r}. Keep one of them."
+            )
+        column.codes[row] = codes[cell]
+
+
+def _code(cell: str, names: Sequence[str], what: str, where: str) -> int:
+    """The name that a cell stands for, though it be in other letter case, or turned into a number."""
+    value = _plain(cell)
+    if value in names:
+        return names.index(value)
+    alike = [
+        code
+        for code, name in enumerate(names)
+        if likeness_key(name) == likeness_key(value) or _number(name) == _number(value)
+    ]
+    if len(alike) != 1:
+        raise EmbedkitError(f"{where}: {unknown(what, value, names)} Leave the cell empty to skip the row.")
+    return alike[0]
+
+
+def _plain(cell: str) -> str:
+    return tidy(unguard(cell.strip()))
+
+
+def _number(text: str) -> float:
+    """NaN, which equals nothing, for text that is no number."""
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+class _Finder:
+    """Finds the cache's row for each line of a table: by its key, or failing that by its id."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache, self.ids = cache, cache.about.rows.ids
+        self.by_id = {name: row for row, name in enumerate(self.ids)}
+
+    @cached_property
+    def by_key(self) -> dict[str, int]:
+        return {key: row for row, key in enumerate(row_keys(self.cache, np.arange(len(self.ids))))}
+
+    @cached_property
+    def by_number(self) -> dict[float, list[str]]:
+        spellings: dict[float, list[str]] = {}
+        for name in self.ids:
+            if not math.isnan(number := _number(name)):
+                spellings.setdefault(number, []).append(name)
+        return spellings
+
+    def rows_of(self, table: Table) -> Iterator[int]:
+        if "key" not in table.columns:
+            table.require("id", "Keep the columns 'key' and 'id' that `embedkit annotate` wrote.")
+        keys, names = (table.columns.get(name, [""] * len(table.row_numbers)) for name in ("key", "id"))
+        for index, (key, name) in enumerate(zip(keys, map(_plain, names), strict=True)):
+            key, where = key.strip().lower(), table.where(index)
+            yield self._keyed(key, name, where) if key else self._named(name, where)
+
+    def _keyed(self, key: str, name: str, where: str) -> int:
+        if key not in self.by_key:
+            raise EmbedkitError(
+                f"{where}: no row of {self.cache.path} has the key {key!r}. These answers were made for another "
+                "cache, or the input has changed since. Name the right cache, or delete the row."
+            )
+        row = self.by_key[key]
+        rounded = math.isclose(_number(name), _number(self.ids[row]), rel_tol=SHOWN_DIGITS)
+        if self.by_id.get(name, row) != row and not rounded:
+            raise EmbedkitError(
+                f"{where}: the key belongs to {self.ids[row]!r}, but the id is {name!r}. "
+                "Was one column sorted without the others? Undo that."
+            )
+        return row
+
+    def _named(self, name: str, where: str) -> int:
+        if others := [other for other in self.by_number.get(_number(name), ()) if other != name]:
+            raise EmbedkitError(
+                f"{where}: the id {name!r} may be what a spreadsheet made of {others[0]!r}. "
+                "Keep the column 'key' that `embedkit annotate` wrote."
+            )
+        if name not in self.by_id:
+            raise EmbedkitError(
+                f"{where}: {self.cache.path} has no row with the id {name!r}. Correct it, or name the right cache."
+            )
+        return self.by_id[name]
