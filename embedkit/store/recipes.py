@@ -46,8 +46,8 @@ class Row:
     family: str = ""  # a scatter plot's marker
 
     def __post_init__(self) -> None:
-        if self.method:
-            find_method(self.method)
+        for settings in (self.settings, *self.settings_for.values()) if self.method else ():
+            find_method(self.method or "").using(**settings)
         for key in self.settings_for:
             require_choice("key of settings_for", key, ["picture", "text", *BENCHMARKS])
         if self.reference:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from embedkit.catalog.benchmarks import BENCHMARKS
 from embedkit.catalog.methods import find_method
 from embedkit.catalog.protocol import WEIGHTS, method_settings, usual_backbone, with_weights
 from embedkit.core.ablations import Ablation
@@ -16,6 +17,11 @@ from embedkit.runs.reproduce.datasets import Dataset, slug
 from embedkit.store.digests import fingerprint, paths_digest
 from embedkit.store.recipes import Line, Recipe, Row
 from embedkit.store.typed import build, located
+
+ONLY_FOR = {
+    "picture": ("image_size", "resize", "squash", "interpolation", "mean", "std"),
+    "text": ("max_length",),
+}
 
 
 @dataclass(frozen=True)
@@ -131,8 +137,11 @@ def make_plan(recipe: Recipe, datasets: Sequence[Dataset], choices: Choices) -> 
         require_choice("row to run", name, dict.fromkeys(line.row.name for line in runnable))
     lines = [line for line in runnable if line.row.name in choices.rows or not choices.rows]
     by_row, by_dataset = _backbones(choices.backbones, [line.row for line in lines], datasets)
-    cells = []
+    mixed, cells = bool(lines) and len({dataset.kind for dataset in datasets}) > 1, []
     for dataset in datasets:
+        # In a run over pictures and texts, each takes the options that suit it.
+        unsuited = ONLY_FOR["picture" if dataset.kind == "text" else "text"] if mixed else ()
+        suited = replace(choices, options={k: v for k, v in choices.options.items() if k not in unsuited})
         for seed in dict.fromkeys(choices.seeds or recipe.seeds):
             for line in lines:
                 row = line.row
@@ -140,7 +149,7 @@ def make_plan(recipe: Recipe, datasets: Sequence[Dataset], choices: Choices) -> 
                     continue
                 with located(f"{recipe.name}, row {row.name!r}"):
                     own = by_row.get(row.name) or row.backbone
-                    model = _model(row, dataset, seed, own, by_dataset.get(dataset.name), choices)
+                    model = _model(row, dataset, seed, own, by_dataset.get(dataset.name), suited)
                     cells.append(
                         Cell(
                             line, seed, model, _probe(row, model, seed) if recipe.kind == "methods" else None
@@ -159,7 +168,7 @@ def _backbones(
     for text in given:
         left, _, right = text.partition("=")
         if right and not Path(text).exists():
-            require_choice("row or dataset before the = of --backbone", left, [*named, *open_to])
+            require_choice("row or dataset before the = of --backbone", left, [*named, *open_to, *BENCHMARKS])
             (by_row if left in named else by_dataset)[left] = right
         elif chosen := {row: name for row, name in named.items() if text in (row, name)}:
             by_row |= chosen
