@@ -49,7 +49,7 @@ def text_manifest(folder, size=96):
 
 
 def shake_norms(model):
-    """Fresh BatchNorm layers do nothing, or zero their block, which would hide faults."""
+    """Fresh BatchNorm and LayerScale layers do nothing, or zero their block, which would hide faults."""
     import torch
 
     for module in model.modules():
@@ -58,6 +58,8 @@ def shake_norms(model):
                 tensor.data.uniform_(0.5, 1.5)
             for tensor in (module.bias, module.running_mean):
                 tensor.data.normal_(0, 0.2)
+        if hasattr(module, "gamma") and module.gamma is not None:
+            module.gamma.data.fill_(1)
     return model.eval()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.core.head import Head, Matrix
+from embedkit.core.head import Head, Matrix, blocks
 from embedkit.errors import require_choice
 
 OPTIMIZERS = ("sgd", "adamw")
@@ -54,9 +54,9 @@ class Scaling:
     mean: np.ndarray
     scale: float
 
-    def with_ones(self, features: np.ndarray) -> np.ndarray:
+    def with_ones(self, features: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Scaled features and a column of ones, which makes the bias one more weight."""
-        out = np.empty((*features.shape[:-1], features.shape[-1] + 1), np.float32)
+        out = np.empty((len(features), features.shape[1] + 1), np.float32) if out is None else out
         np.subtract(features, self.mean, out=out[..., :-1])
         if self.scale != 1:
             out *= np.float32(1 / self.scale)
@@ -206,7 +206,7 @@ def _spaces(
     rows, places = _distinct(stack)
     resident = None
     if len(rows) * width <= RESIDENT_VALUES:
-        resident = arrays.put(scaling.with_ones(features[rows]))
+        resident = arrays.put(_scaled(features, rows, scaling))
     for first in range(0, len(stack), together):
         part = stack[first : first + together]
         if resident is None:
@@ -216,6 +216,13 @@ def _spaces(
                 resident.__getitem__, arrays.put(places[first : first + together].transpose(1, 0, 2))
             )
         yield _Weights(inputs, len(part), initial, grid, arrays), part
+
+
+def _scaled(features: Matrix, rows: np.ndarray, scaling: Scaling) -> np.ndarray:
+    out = np.empty((len(rows), features.shape[1] + 1), np.float32)
+    for part in blocks(np.arange(len(rows)), features.shape[1]):
+        scaling.with_ones(features[rows[part]], out[part[0] : part[-1] + 1])
+    return out
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -136,7 +136,7 @@ class Embedder:
         usual = not isinstance(self.steps, PictureSteps) or len(batch["pixels"]) == self._pictures_per_batch(
             self.steps
         )
-        if self.compiled and usual:
+        if self.compiled is not None and usual:
             from torch._dynamo.exc import TorchDynamoException
             from torch._inductor import config
 

@@ -54,9 +54,9 @@ def class_token_only(net: Net, sample: Batch) -> bool:
 
 
 def _first_token(_: nn.Module, inputs: tuple) -> tuple:
-    return tuple(
-        value[:, :1] if isinstance(value, torch.Tensor) and value.ndim == 3 else value for value in inputs
-    )
+    if inputs[0].ndim != 3:
+        raise ValueError("this block works on a map, not on tokens")
+    return tuple(value[:, :1] if isinstance(value, torch.Tensor) else value for value in inputs)
 
 
 SHORTCUTS = (fold_batch_norm, class_token_only)

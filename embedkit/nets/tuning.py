@@ -20,7 +20,7 @@ from embedkit.store.pictures import Unreadable
 
 LEAST_COSINE = 0.999
 SAMPLE_ROWS = 16
-SHORTCUT_TOLERANCE = 1e-3
+SHORTCUT_TOLERANCE, HEAD_TOLERANCE = 2e-5, 1e-3
 # Compiling takes 15 to 40 s and saves a tenth to a third, so it pays from about 5,000 ResNet-50 pictures.
 COMPILE_FROM_FLOP = 4e13
 
@@ -72,25 +72,13 @@ def sample_of(backbone: Backbone, inputs: Sequence[Any], count: int, quick: bool
     return pictures or [np.full((*steps.crop, 3), 128, np.uint8)]
 
 
-@torch.no_grad()
 def tune(backbone: Backbone, inputs: Sequence[Any], compute: Compute, device: torch.device) -> Tuning:
     exact = sample_of(backbone, inputs, SAMPLE_ROWS)
-    pair = moved(backbone.steps.collate(exact[:2]), device)
-    plain = backbone.features_net().to(device)
-    try:
-        expected = plain(pair)
-    except (RuntimeError, AssertionError, IndexError) as error:
-        raise EmbedkitError(
-            f"{backbone.name} cannot run on these inputs: {error} Check the size or length asked for."
-        ) from error
-    _require_head_gives_logits(backbone, pair, expected, device)
-    safe = Tuning(shortcuts=tuple(s.__name__ for s in SHORTCUTS if _holds(s, plain, pair, expected)))
-    safe = replace(
-        safe,
-        compile=_worth_compiling(plain, pair, len(inputs), device)
-        if compute.compile is None
-        else compute.compile,
-    )
+    shortcuts = _sound_shortcuts(backbone, backbone.steps.collate(exact[:2]))
+    compile = compute.compile
+    if compile is None:
+        compile = device.type == "cpu" and _worth_compiling(backbone, exact[0], len(inputs))
+    safe = Tuning(shortcuts=shortcuts, compile=compile)
     if compute.precision == "float32":
         return safe
     quick = (
@@ -139,36 +127,47 @@ def _candidates(safe: Tuning, precisions: Sequence[str], quick: bool) -> Iterato
             yield replace(safe, quick_decoding=True)
 
 
-def _near(values: torch.Tensor, expected: torch.Tensor, device: torch.device) -> bool:
-    tolerance = SHORTCUT_TOLERANCE * (1 if device.type == "cpu" else 10)  # a GPU's convolutions round to TF32
+def _near(values: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
     return values.shape == expected.shape and bool((values - expected).norm() <= tolerance * expected.norm())
 
 
-def _holds(shortcut: Any, plain: Net, pair: Batch, expected: torch.Tensor) -> bool:
-    net = light_copy(plain)
+@torch.no_grad()
+def _sound_shortcuts(backbone: Backbone, pair: Batch) -> tuple[str, ...]:
+    """Those that change nothing but rounding. This runs on the CPU, where float32 is never TF32."""
+    plain = backbone.features_net().cpu()
     try:
-        return shortcut(net, pair) and _near(net(pair), expected, expected.device)
-    except (RuntimeError, IndexError, ValueError):  # the model needs what the shortcut left out
-        return False
+        expected = plain(pair)
+    except (RuntimeError, AssertionError, IndexError) as error:
+        raise EmbedkitError(
+            f"{backbone.name} cannot run on these inputs: {error} Check the size or length asked for."
+        ) from error
+    _require_head_gives_logits(backbone, pair, expected)
+
+    def holds(shortcut: Any) -> bool:
+        net = light_copy(plain)
+        try:
+            return shortcut(net, pair) and _near(net(pair), expected, SHORTCUT_TOLERANCE)
+        except (RuntimeError, IndexError, ValueError):  # the model needs what the shortcut left out
+            return False
+
+    return tuple(shortcut.__name__ for shortcut in filter(holds, SHORTCUTS))
 
 
-def _require_head_gives_logits(
-    backbone: Backbone, pair: Batch, features: torch.Tensor, device: torch.device
-) -> None:
+def _require_head_gives_logits(backbone: Backbone, pair: Batch, features: torch.Tensor) -> None:
     if (head := backbone.head()) is None or not features.isfinite().all():
         return
-    logits = light_copy(backbone.logits_net()).eval().to(device)(pair).cpu()
+    logits = light_copy(backbone.logits_net()).eval().cpu()(pair)
     fits = features.shape[1] == head.weight.shape[1]
-    if not fits or not _near(torch.from_numpy(head.logits(features.cpu().numpy())), logits, device):
+    if not fits or not _near(torch.from_numpy(head.logits(features.numpy())), logits, HEAD_TOLERANCE):
         raise EmbedkitError(
             f"The logits of {backbone.name} are not its last linear layer's output, so that layer cannot serve as a "
             "head. Add --no-head to take the features alone."
         )
 
 
-def _worth_compiling(net: Net, pair: Batch, rows: int, device: torch.device) -> bool:
-    if device.type != "cpu" or "pixels" not in pair or rows < 1000:
+def _worth_compiling(backbone: Backbone, example: Any, rows: int) -> bool:
+    if backbone.steps.kind != "picture" or rows < 1000:
         return False
-    with FlopCounterMode(display=False) as counter:
-        net({"pixels": pair["pixels"][:1]})
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        backbone.features_net().cpu()(backbone.steps.collate([example]))
     return counter.get_total_flops() * rows >= COMPILE_FROM_FLOP

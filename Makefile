@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint test-cluster bench bench-accuracy gpu-check
+
+demo: $(VENV)/.installed
+	$(BIN)/embedkit demo
+
+test: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Ray listens on every interface, so it gets a network with nothing but loopback.
+test-cluster: $(VENV)/.installed-dev $(VENV)/.installed-ray
+	unshare -rn sh -c 'ip link set lo up && $(BIN)/pytest -q -m cluster tests/test_cluster.py'
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-accuracy: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+# Installs nothing, so that it runs with no network: in the virtual environment if there is one, or else as it is.
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check: PY = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	$(PY) -m pytest -q -m gpu tests/test_gpu.py
+	$(PY) -m benchmarks.speed --device cuda --random-weights pictures photos texts training grids
+
+labonte-%: $(VENV)/.installed
+	$(BIN)/embedkit reproduce $@ $(ARGS)
+
+mehta-%: $(VENV)/.installed
+	$(BIN)/embedkit reproduce $@ $(ARGS)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@

@@ -1,0 +1,151 @@
+"""Whole commands and Python calls, on small and large inputs."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import embedkit
+from benchmarks.speed import inputs
+from benchmarks.speed.measure import Bench, command, heading, ratio, row, seconds
+from embedkit.catalog.methods import METHODS
+from embedkit.store.files import remove
+
+CELEBA = (160_000, 20_000, 20_000)
+CACHES = {
+    "Waterbirds": ((4795, 1199, 5794), 2048, 2),
+    "CelebA": (CELEBA, 2048, 2),
+    "MultiNLI": ((206_000, 82_000, 124_000), 768, 3),
+    "Waterbirds, 100 classes": ((4795, 1199, 5794), 2048, 100),
+}
+GROWTH_METHODS = ("linear", "class-balanced", "dfr", "self", "auto")
+MEMORY_CAP = 4 << 30
+
+
+def probe_command(bench: Bench, cache: Path, name: str, data_limit: int | None = None) -> float:
+    return command(
+        "probe",
+        cache,
+        "-m",
+        name,
+        "--seeds",
+        1,
+        "--no-recommend",
+        "-o",
+        bench.work / "results",
+        data_limit=data_limit,
+    )[0]
+
+
+def methods(bench: Bench) -> None:
+    heading("Seconds for one seed of each method, as Python call / command", "Method", *CACHES)
+    caches = [inputs.cache(bench, *shape) for shape in CACHES.values()]
+    for name in METHODS:
+        times = [
+            (
+                seconds(partial(embedkit.probe, cache, [name], seeds=[1], recommend=False)),
+                probe_command(bench, cache, name),
+            )
+            for cache in caches
+        ]
+        row(f"`{name}`", *(f"{call:.2f} / {whole:.2f}" for call, whole in times))
+
+
+def growth(bench: Bench) -> None:
+    heading(
+        "Seconds of `probe` with its memory capped at 4 GiB",
+        "Method",
+        "200,000 × 2,048 (1.6 GB)",
+        "2,000,000 × 2,048 (16 GB)",
+        "Growth",
+    )
+    caches = inputs.cache(bench, CELEBA, 2048), inputs.cache(bench, (1_600_000, 200_000, 200_000), 2048)
+    for name in GROWTH_METHODS:
+        small, large = (probe_command(bench, cache, name, MEMORY_CAP) for cache in caches)
+        row(f"`{name}`", small, large, ratio(large / small))
+    remove(caches[1])
+
+
+def reruns(bench: Bench) -> None:
+    heading("`extract` as a command: ResNet-18 at 96 px", "Job", "Seconds", "Peak MB")
+    model, output = inputs.timm_model(bench, "resnet18.tv_in1k"), bench.work / "reruns.h5"
+    for job, count, fresh in (
+        ("200 pictures", 200, True),
+        ("2,000 pictures", 2000, True),
+        ("20,000 pictures", 20_000, True),
+        ("The same again", 20_000, False),
+        ("With 1% more rows", 20_200, False),
+    ):
+        if fresh:
+            remove(output)
+        row(
+            job,
+            *command(
+                "extract",
+                inputs.pictures(bench, count),
+                "-b",
+                model,
+                "--image-size",
+                96,
+                "--device",
+                bench.device,
+                "-o",
+                output,
+            ),
+        )
+
+
+def verbs(bench: Bench) -> None:
+    heading("Seconds for each verb on 200 pictures: ResNet-18 at 96 px", "Verb", "Command", "Python call")
+    data, model, out = (
+        inputs.pictures(bench, 200),
+        inputs.timm_model(bench, "resnet18.tv_in1k"),
+        bench.work / "verbs",
+    )
+    run, cache, results, repaired, array = (
+        out / name for name in ("run", "x.h5", "results", "repaired", "x.npy")
+    )
+    unlabelled = data.with_name("unlabelled.csv")
+    lines = data.read_text().splitlines()
+    unlabelled.write_text(
+        "\n".join(f"{line.split(',')[0]},,,val" if n % 8 == 2 else line for n, line in enumerate(lines))
+    )
+    remove(out)
+    out.mkdir()
+    np.save(array, np.random.default_rng(0).random((200, 512)))
+    row("`--help`", min(command("--help")[0] for _ in range(5)), "")
+    for arguments, output, call in (
+        (["list", "methods"], None, lambda: embedkit.list_catalog("methods")),
+        (["inspect", data], None, lambda: embedkit.inspect(data)),
+        (["import", array, data], cache, lambda: embedkit.import_features(array, data, cache)),
+        (
+            ["train", unlabelled, "-b", model, "--image-size", 96, "--epochs", 1],
+            run,
+            lambda: embedkit.train(unlabelled, model, run, image_size=96, epochs=1),
+        ),
+        (["extract", unlabelled, "-b", run], cache, lambda: embedkit.extract(unlabelled, run, cache)),
+        (
+            ["annotate", cache, "-n", 20],
+            out / "todo.csv",
+            lambda: embedkit.annotate(cache, 20, out / "todo.csv"),
+        ),
+        (["probe", cache], results, lambda: embedkit.probe(cache, output=results)),
+        (["report", results], out / "report.html", lambda: embedkit.report(results, out / "report.html")),
+        (
+            ["export", results, "--method", "dfr"],
+            repaired,
+            lambda: embedkit.export(results, repaired, method="dfr"),
+        ),
+        (["predict", repaired, data], out / "p.csv", lambda: embedkit.predict(repaired, data, out / "p.csv")),
+        (
+            ["reproduce", "labonte-table4", "--dry-run"],
+            None,
+            lambda: embedkit.reproduce("labonte-table4", dry_run=True),
+        ),
+    ):
+        times = []
+        for work in (partial(command, *arguments, *(["-o", output] if output else [])), call):
+            if output:
+                remove(output)
+            times.append(seconds(work))
+        row(f"`{arguments[0]}`", *times)

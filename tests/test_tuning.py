@@ -1,0 +1,108 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import embedkit
+from embedkit import EmbedkitError
+from embedkit.nets import tuning
+from embedkit.nets.embed import Embedder
+from embedkit.nets.loading import load_backbone
+from embedkit.nets.options import BackboneSpec, Compute
+from tests.makers import write_csv
+
+CPU = torch.device("cpu")
+
+
+def cosines(a, b):
+    return (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+
+def paths_of(pictures):
+    return [str(path) for path in sorted(pictures.parent.glob("*.png"))]
+
+
+def all_features(embedder, inputs):
+    return np.concatenate([batch.values for batch in embedder.embed(inputs)])
+
+
+def test_bfloat16_is_the_default_where_it_is_native_and_stays_close(
+    pictures, tiny_resnet, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tuning, "native_precisions", lambda device: ("bfloat16",))
+    quick = embedkit.extract(pictures, tiny_resnet, tmp_path / "quick.h5", device="cpu")
+    exact = embedkit.extract(pictures, tiny_resnet, tmp_path / "exact.h5", device="cpu", precision="float32")
+    assert quick.about.provenance["tuning"]["precision"] == "bfloat16"
+    assert not np.array_equal(quick.values[:], exact.values[:])
+    assert cosines(quick.values[:], exact.values[:]).min() > 0.999
+
+
+def test_reduced_precision_drops_to_float32_when_it_strays(pictures, tiny_resnet):
+    backbone = load_backbone(BackboneSpec(str(tiny_resnet)))
+    # The difference of two large numbers is all but lost in 16 bits.
+    touchy = replace(
+        backbone, trained_head=False, forward=lambda model, batch: (model(batch["pixel_values"]) + 300) - 300
+    )
+    for model, precision in ((backbone, "bfloat16"), (touchy, "float32")):
+        assert tuning.tune(model, paths_of(pictures), Compute("bfloat16"), CPU).precision == precision
+
+
+def test_a_head_that_does_not_give_the_logits_is_refused(pictures, tiny_resnet):
+    backbone = load_backbone(BackboneSpec(str(tiny_resnet)))
+    squashed = replace(backbone, forward=lambda model, batch: model(batch["pixel_values"]).tanh())
+    with pytest.raises(EmbedkitError, match="--no-head"):
+        tuning.tune(squashed, paths_of(pictures), Compute(), CPU)
+
+
+def test_large_jpegs_are_decoded_at_reduced_scale_only_where_the_features_agree(
+    pictures, tiny_resnet, tmp_path, monkeypatch
+):
+    for row in range(4):
+        Image.open(pictures.parent / f"{row}.png").resize((900, 700), Image.BICUBIC).save(
+            tmp_path / f"{row}.jpg"
+        )
+    data = write_csv(tmp_path / "m.csv", ["path", "label"], [[f"{row}.jpg", row % 2] for row in range(4)])
+    quick = embedkit.extract(data, tiny_resnet, tmp_path / "quick.h5")
+    exact = embedkit.extract(data, tiny_resnet, tmp_path / "exact.h5", precision="float32")
+    monkeypatch.setattr(tuning, "LEAST_COSINE", 1.1)
+    refused = embedkit.extract(data, tiny_resnet, tmp_path / "refused.h5")
+    assert [cache.about.provenance["tuning"]["quick_decoding"] for cache in (quick, exact, refused)] == [
+        True,
+        False,
+        False,
+    ]
+    assert cosines(quick.values[:], exact.values[:]).min() > 0.999
+
+
+def test_the_batch_backs_off_when_memory_runs_out(pictures, tiny_resnet):
+    backbone, inputs = load_backbone(BackboneSpec(str(tiny_resnet))), paths_of(pictures)
+
+    def cramped(model, batch):
+        if len(batch["pixel_values"]) > 5:
+            raise torch.OutOfMemoryError
+        return model(batch["pixel_values"])
+
+    embedder = Embedder(replace(backbone, forward=cramped), tuning.Tuning(), inputs, CPU, 32)
+    expected = all_features(Embedder(backbone, tuning.Tuning(), inputs, CPU, 32), inputs)
+    np.testing.assert_allclose(all_features(embedder, inputs), expected, atol=1e-4)
+    assert embedder.most_rows == 4
+
+
+def test_only_long_jobs_are_compiled(pictures, tiny_resnet):
+    backbone = load_backbone(BackboneSpec(str(tiny_resnet), image_size=448))
+    assert [
+        tuning.tune(backbone, paths_of(pictures) * n, Compute("float32"), CPU).compile for n in (20, 2000)
+    ] == [False, True]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_compiled_features_are_the_same(pictures, tiny_resnet):
+    backbone, inputs = load_backbone(BackboneSpec(str(tiny_resnet))), paths_of(pictures)
+    compiled, eager = (
+        Embedder(backbone, tuning.Tuning(compile=choice), inputs, CPU, 40) for choice in (True, False)
+    )
+    np.testing.assert_allclose(all_features(compiled, inputs), all_features(eager, inputs), atol=1e-4)
+    assert compiled.compiled is not None
