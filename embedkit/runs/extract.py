@@ -1,7 +1,7 @@
 """`extract`: make a cache, computing only what no earlier run has."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,8 @@ from embedkit.store.run import is_run, open_run, place_rows
 from embedkit.store.shards import read_shards, sharded_digests
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
     from embedkit.nets.extractor import Extractor, Runner, Weights
 
 MEND = "Replace them, delete their rows, or add --skip-unreadable. Finished work is kept."
@@ -38,7 +40,7 @@ MEND = "Replace them, delete their rows, or add --skip-unreadable. Finished work
 
 def extract(
     data: Any,
-    backbone: str | Path,
+    backbone: "str | Path | Module",
     output: str | Path,
     *,
     attributes: Sequence[str] = (),
@@ -50,7 +52,17 @@ def extract(
 
     `options` are the fields of `BackboneSpec` (such as `checkpoint` or `image_size`) and of `Compute`
     (such as `precision` or `device`). Rows that an earlier run finished are not computed again.
+
+    `backbone` may also be a `torch.nn.Module`, with a `Dataset` as `data`; `extract_module` has those options.
     """
+    if not isinstance(backbone, str | Path):
+        from embedkit.runs.extract_module import extract_module
+
+        if runner or skip_unreadable:
+            raise EmbedkitError(
+                "A module runs in this process, on every item. Leave out runner and skip_unreadable."
+            )
+        return extract_module(data, backbone, output, attributes=attributes, **options)
     spec_options, compute_options = share_out(options, BackboneSpec, Compute)
     folder = Path(backbone).expanduser()
     spec = BackboneSpec(str(folder.resolve() if folder.is_dir() else backbone), **spec_options)
@@ -66,19 +78,42 @@ def extract(
     run = open_run(folder) if is_run(folder) else None
     if run:
         manifest, roles = place_rows(run, manifest, digests)
+    asked = {"spec": _plain(spec), "precision": compute.precision, "run": run and dict(run.record)}
+
+    def load() -> "Extractor":
+        from embedkit.nets.extractor import Extractor
+
+        return Extractor(spec, compute, manifest, run, runner)
+
+    return fill_cache(
+        output, Request(manifest, digests, asked, describe(data), roles, unreadable, skip_unreadable), load
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What a cache is to hold."""
+
+    manifest: Manifest
+    digests: np.ndarray
+    asked: Mapping[str, Any]  # plain values that say which model, and how it is to run
+    data: Mapping[str, Any]  # as `describe` gives it
+    roles: np.ndarray | None = None
+    unreadable: dict[int, str] = field(default_factory=dict)
+    skip_unreadable: bool = False
+
+
+def fill_cache(output: Path, wish: Request, load: Callable[[], "Extractor"]) -> Cache:
+    """`load` is called only if the cache at `output` may lack something."""
+    manifest, digests, roles = wish.manifest, wish.digests, wish.roles
     # SELF picks from the pool. Without a run's fixed partition, any val row may fall into it.
     pool = manifest.rows.in_split("val") if roles is None else np.flatnonzero(roles == ROLES.index("pool"))
-    asked = {"spec": _plain(spec), "precision": compute.precision, "run": run and dict(run.record)}
     inputs = arrays_digest({"all": np.unique(digests), "pool": np.unique(digests[pool])})
-    request = fingerprint(asked, inputs, manifest.rows.classes, skip_unreadable)
+    request = fingerprint(wish.asked, inputs, manifest.rows.classes, wish.skip_unreadable)
     with sole_writer(output):
-        work = _Work(manifest, digests, pool, output, previous_cache(output), unreadable)
-        model = work.as_before(request)
-        if model is None:
-            from embedkit.nets.extractor import Extractor
-
-            model = work.compute(Extractor(spec, compute, manifest, run, runner), skip_unreadable)
-        provenance = {**model.provenance, **asked, "request": request, "data": describe(data)}
+        work = _Work(manifest, digests, pool, output, previous_cache(output), wish.unreadable)
+        model = work.as_before(request) or work.compute(load(), wish.skip_unreadable)
+        provenance = {**model.provenance, **wish.asked, "request": request, "data": wish.data}
         cache = work.write(replace(model, provenance=provenance | {"split_seed": manifest.split_seed}), roles)
         remove(work_folder(output))
     return cache
