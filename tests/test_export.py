@@ -28,7 +28,7 @@ answers = {}
 for name, (folder, inputs) in json.load(sys.stdin).items():
     names = {"folder": folder}
     exec(re.search("```python(.*?)```", open(folder + "/README.md").read(), re.S)[1], names)
-    ready = [Image.open(x).convert("RGB") if x[-4:] == ".png" else x if isinstance(x, str) else tuple(x) for x in inputs]
+    ready = [Image.open(x) if isinstance(x, str) else tuple(x) for x in inputs]
     answers[name] = names["classify"](ready)
 print(json.dumps(answers))
 """
@@ -102,7 +102,7 @@ HF_VIT = {
 }
 GPT = {"vocab_size": 32, "n_embd": 24, "n_layer": 1, "n_head": 2, "n_positions": 80, "initializer_range": 0.2}
 T5 = {"vocab_size": 32, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
-SENTENCES = "sentence-transformers"
+SENTENCES, NO_HEAD = "sentence-transformers", {"head": False}
 # The data, the library that the export is for, and how to make the backbone and the options of `extract`.
 CASES = {
     "timm": ("pictures", "timm", lambda f: (makers.tiny_resnet(f), {"image_size": 40, "squash": True})),
@@ -119,11 +119,12 @@ CASES = {
         lambda f: (timm_folder(f, "deit_tiny_distilled_patch16_224", num_classes=5, **VIT), {}),
     ),
     "torchvision": ("pictures", "torchvision", lambda f: ("torchvision:shufflenet_v2_x0_5", torchvision_checkpoint(f))),
-    "vit": ("pictures", "transformers", lambda f: (hf_folder(f, "ViTForImageClassification", **HF_VIT), {"head": False})),
+    "vit": ("pictures", "transformers", lambda f: (hf_folder(f, "ViTForImageClassification", **HF_VIT), NO_HEAD)),
+    "vit stretched": ("pictures", "transformers", lambda f: (hf_folder(f, "ViTModel", **HF_VIT), {"image_size": 48})),
     "bert": ("texts", "transformers", lambda f: (makers.tiny_bert(f), {"max_length": 16})),
     "bert mean": ("texts", SENTENCES, lambda f: (makers.tiny_bert(f), {"pooling": "mean", "max_length": 16})),
     "unit length": ("texts", SENTENCES, lambda f: (unit_length(f), {})),
-    "no bias": ("texts", SENTENCES, lambda f: (hf_folder(f, "GPT2ForSequenceClassification", **GPT), {"head": False})),
+    "no bias": ("texts", SENTENCES, lambda f: (hf_folder(f, "GPT2ForSequenceClassification", **GPT), NO_HEAD)),
     "encoder": ("texts", SENTENCES, lambda f: (hf_folder(f, "T5Model", **T5), {})),
 }  # fmt: skip
 
@@ -241,6 +242,7 @@ def test_a_faulty_save_leaves_the_earlier_export(home, monkeypatch):
 def test_only_an_untouched_export_is_replaced(home):
     for _ in range(2):
         embedkit.export(home / "results", home / "out")
+    assert len({path.stat().st_mode for path in (home / "out").iterdir()}) == 1
     for taken in ("data", "x.h5"):
         with pytest.raises(EmbedkitError, match="not written by"):
             embedkit.export(home / "results", home / taken)

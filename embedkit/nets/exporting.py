@@ -21,7 +21,7 @@ from embedkit.nets.tuning import Tuning, tune
 def with_head(backbone: Backbone, head: Head) -> Backbone:
     """The model with `head` as its last layer, ready to be saved. `backbone` itself is used up."""
     needs_bias = bool(np.ptp(head.bias))  # a bias that is the same for all classes changes no probability
-    library = import_module(f"embedkit.nets.libraries.{backbone.library}")
+    library = _library(backbone)
     ready: Backbone | None = backbone
     if hasattr(library, "as_classifier"):
         ready = library.as_classifier(backbone, head.weight.shape[1], needs_bias)
@@ -41,6 +41,18 @@ def with_head(backbone: Backbone, head: Head) -> Backbone:
     for layer in layers:
         _fill(layer, head)
     return ready
+
+
+def call_arguments(backbone: Backbone) -> dict[str, bool]:
+    """What the library's model must be called with, besides its inputs."""
+    library = _library(backbone)
+    return (
+        library.call_arguments(backbone.model, backbone.steps) if hasattr(library, "call_arguments") else {}
+    )
+
+
+def _library(backbone: Backbone) -> Any:
+    return import_module(f"embedkit.nets.libraries.{backbone.library}")
 
 
 def _can_hold(layer: nn.Module, head: Head, needs_bias: bool) -> bool:

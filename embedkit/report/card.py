@@ -22,6 +22,7 @@ class Exported:
     library: str  # the one that loads it
     kind: str  # picture or text
     pairs: bool  # whether an input is two texts
+    arguments: Mapping[str, bool]  # what the model must be called with, besides its inputs
     result: Result
     checked: int  # raw inputs that the saved model was run on
     agreed: int  # those of them where it predicted what the cache does
@@ -29,7 +30,7 @@ class Exported:
 
 def model_card(exported: Exported, results: Results, preprocessing: Mapping[str, Any]) -> str:
     task = "image-classification" if exported.kind == "picture" else "text-classification"
-    code = usage(exported.library, exported.kind, exported.pairs)
+    code = usage(exported.library, exported.kind, exported.pairs, exported.arguments)
     parts = [
         f"---\nlibrary_name: {exported.library}\npipeline_tag: {task}\ntags: [embedkit]\n---",
         f"# A {exported.kind} classifier with a head from {_text(exported.result.method)}",
@@ -103,8 +104,7 @@ def _results(result: Result, results: Results) -> Iterator[str]:
     )
     if result.test.missing_groups:
         yield f"Not scored, for want of test rows: {_text('; '.join(result.test.missing_groups))}."
-    if advice and advice.challenger == result.method:
-        gain = advice.worst_group_accuracy
+    if advice and advice.challenger == result.method and (gain := advice.worst_group_accuracy).interval:
         yield (
             f"On {advice.rows:,} validation rows, the method changed worst-group accuracy by "
             f"{100 * (gain.after - gain.before):+.1f} points (95% interval {100 * gain.interval[0]:+.1f} to "

@@ -1,5 +1,7 @@
 """The code in a model card: it loads an export with the library alone, and defines `classify`."""
 
+from collections.abc import Mapping
+
 PICTURES = "def classify(pictures):  # RGB pictures from Pillow\n"
 TEXTS, PAIRS = "def classify(texts):\n", "def classify(texts):  # a list of (first, second) pairs\n"
 NAMED = "    return [classes[index] for index in logits.argmax(1).tolist()]\n"
@@ -58,7 +60,7 @@ RECIPES = {
     ("torchvision", "picture"): (TORCHVISION, ON_PIXELS),
     ("transformers", "picture"): (
         TRANSFORMERS.format(model="AutoModelForImageClassification", processor="AutoImageProcessor"),
-        '    logits = model(**prepare(pictures, return_tensors="pt")).logits\n',
+        '    logits = model(**prepare(pictures, return_tensors="pt"){more}).logits\n',
     ),
     ("transformers", "text"): (
         TRANSFORMERS.format(model="AutoModelForSequenceClassification", processor="AutoTokenizer"),
@@ -71,7 +73,8 @@ RECIPES = {
 }
 
 
-def usage(library: str, kind: str, pairs: bool) -> str:
+def usage(library: str, kind: str, pairs: bool, arguments: Mapping[str, bool]) -> str:
     loading, logits = RECIPES[library, kind]
     signature = PICTURES if kind == "picture" else PAIRS if pairs else TEXTS
+    logits = logits.format(more="".join(f", {name}={value}" for name, value in arguments.items()))
     return f"{loading}\n\n@torch.no_grad()\n{signature}{logits}{NAMED}"

@@ -14,6 +14,7 @@ from embedkit.progress import log
 from embedkit.report.card import Exported, model_card
 from embedkit.runs.predict import gather_logits, read_inputs
 from embedkit.runs.unreadable import unreadable_error
+from embedkit.store.benchmarks.reading import named_benchmark
 from embedkit.store.cache import Cache, open_cache
 from embedkit.store.digests import find, input_digests
 from embedkit.store.exported import exporting_to, require_replaceable, write_record
@@ -61,7 +62,7 @@ def export(
     require_replaceable(output)
     sample = _sample(_cache(results, cache), _data(provenance["data"], data, root))
 
-    from embedkit.nets.exporting import with_head
+    from embedkit.nets.exporting import call_arguments, with_head
     from embedkit.nets.loading import load_backbone, save_backbone
 
     model = _as_extracted(spec, provenance)
@@ -76,6 +77,7 @@ def export(
             library="sentence-transformers" if model.pooling else model.library,
             kind=model.steps.kind,
             pairs=sample.manifest.kind == "text" and len(sample.manifest.inputs[0]) == 2,
+            arguments=call_arguments(model),
             result=result,
             checked=len(sample.manifest),
             agreed=_check(model, result, sample),
@@ -165,8 +167,8 @@ def _data(recorded: Mapping[str, Any], moved: Any, root: str | Path | None) -> D
 
 
 def _exists(source: str) -> bool:
-    """`source` is a path, or a benchmark's name and a path."""
-    return Path(source).exists() or (":" in source and Path(source.partition(":")[2]).exists())
+    named = named_benchmark(source)
+    return (named[1] if named else Path(source)).exists()
 
 
 def _sample(cache: Cache, data: Data) -> _Sample:

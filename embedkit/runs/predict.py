@@ -89,11 +89,10 @@ class _InputsOnly(Data):
 
 def read_inputs(data: Data) -> Manifest:
     """The inputs and ids alone, so that nothing in the other columns can be in the way."""
-    values = {item.name: getattr(data, item.name) for item in fields(data)}
+    values: dict[str, Any] = {item.name: getattr(data, item.name) for item in fields(data)}
     columns = {role: name for role, name in data.columns.items() if role in INPUT_COLUMNS}
-    manifest = read_manifest(
-        _InputsOnly(**values | {"attributes": (), "columns": columns}), need_labels=False
-    )
+    values.update(attributes=(), columns=columns)
+    manifest = read_manifest(_InputsOnly(**values), need_labels=False)
     manifest.require_inputs()
     return manifest
 
@@ -102,7 +101,8 @@ def gather_logits(
     batches: Iterable["Embedded"], size: int, advance: Callable[[int], None] = lambda _: None
 ) -> tuple[np.ndarray, dict[int, str]]:
     """Logits in the rows' order, and why some are NaN."""
-    logits, unreadable = np.empty((size, 0), np.float32), {}
+    logits = np.empty((size, 0), np.float32)
+    unreadable: dict[int, str] = {}
     for batch in batches:
         if len(batch.rows):
             if not logits.size:

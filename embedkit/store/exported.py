@@ -1,6 +1,7 @@
 """An exported model's folder. Its record lists what export wrote, so that nothing else is ever replaced."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,8 +31,10 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def write_record(folder: Path, facts: Mapping[str, Any]) -> None:
-    record = {"format_version": FORMAT_VERSION, **facts, "files": _digests(folder)}
+    record: dict[str, Any] = {"format_version": FORMAT_VERSION, **facts, "files": _digests(folder)}
     (folder / RECORD_NAME).write_text(json.dumps(record, indent=1))
+    for name in record["files"]:  # safetensors lets only the owner read, and a server seldom is the owner
+        shutil.copymode(folder / RECORD_NAME, folder / name)
 
 
 def _digests(folder: Path) -> dict[str, str]:

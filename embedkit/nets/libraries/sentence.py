@@ -42,6 +42,7 @@ def write_modules(folder: Path, pooling: str, max_length: int, head: nn.Linear) 
 
 def read_head(path: str) -> nn.Linear:
     state = {key.removeprefix("linear."): tensor for key, tensor in load_file(path).items()}
-    head = nn.Linear(*reversed(state["weight"].shape))
+    classes, width = state["weight"].shape
+    head = nn.Linear(width, classes)
     head.load_state_dict(state)
     return head

@@ -108,7 +108,7 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
         if must_classify or not untrained:
             return backbone(
                 model=model.eval(),
-                forward=partial(_logits, _extras(model, steps)),
+                forward=partial(_logits, call_arguments(model, steps)),
                 last_layers=(last,),
                 class_names=_class_names(config),
                 trained_head=not missing,
@@ -121,7 +121,7 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
     for key in {key.rpartition(".")[0] for key in missing}:
         model.set_submodule(key, torch.nn.Identity())  # its random weights would change the fingerprint
     unit = bool(sentence.get("normalize")) and not spec.pooling
-    forward = partial(_pooled, _extras(model, steps), pooling, unit)
+    forward = partial(_pooled, call_arguments(model, steps), pooling, unit)
     pooled = backbone(
         model=model.eval(), forward=forward, last_layers=(), pooling=pooling + (UNIT_LENGTH if unit else "")
     )
@@ -152,7 +152,7 @@ def as_classifier(backbone: Backbone, width: int, needs_bias: bool) -> Backbone 
         return None
     if linear is not None:  # the classifiers of GPT-2 and its kin have no bias, and read the last token
         forward = partial(_pooled, {}, "last", False)
-        backbone = replace(backbone, model=backbone.model.base_model, forward=forward, pooling="last")  # type: ignore[arg-type]
+        backbone = replace(backbone, model=backbone.model.base_model, forward=forward, pooling="last")
     if str(backbone.pooling).removesuffix(UNIT_LENGTH) not in MODES:
         return None
     return _ending_in(torch.nn.Linear(width, 1), backbone)
@@ -204,7 +204,7 @@ def _sentence_settings(name: str) -> dict[str, Any]:
     }
 
 
-def _extras(model: Any, steps: PictureSteps | TextSteps) -> dict[str, bool]:
+def call_arguments(model: Any, steps: PictureSteps | TextSteps) -> dict[str, bool]:
     """A vision transformer must be told when pictures come at another size than its own."""
     stretches = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     if isinstance(steps, PictureSteps) and stretches and steps.crop != (model.config.image_size,) * 2:
