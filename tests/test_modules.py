@@ -127,6 +127,15 @@ def test_a_table_gives_labels_and_splits_but_never_the_order_of_outputs(extract)
         extract(PIXELS[:40], Classic(), **options)
 
 
+def test_the_datasets_names_say_what_its_labels_are_whatever_the_modules_order(extract):
+    dataset = TensorDataset(PIXELS, torch.tensor(LABELS))
+    dataset.classes = ["ant", "zebra"]
+    for order in (None, ("zebra", "ant")):
+        rows = extract(dataset, Classic(), classes=order, precision="bfloat16").about.rows
+        assert rows.labels.values() == [dataset.classes[label] for label in LABELS]
+        assert rows.classes == (order or ("ant", "zebra"))
+
+
 def test_a_transformers_model_takes_dictionaries(extract, tiny_bert):
     import transformers
 

@@ -48,13 +48,13 @@ def extract_module(
     compute, data = Compute(**options), as_data(table, attributes)
     described = _table(data, len(dataset) if hasattr(dataset, "__len__") else None)
     steps = ItemSteps(dataset, threads)
-    names = _strings(classes if classes is not None else getattr(dataset, "classes", None))
-    manifest = without_leaks(_manifest(steps, described, data, names), steps.digests)
+    listed, order = _strings(getattr(dataset, "classes", None)), _strings(classes)
+    manifest = without_leaks(_manifest(steps, described, data, listed or order), steps.digests)
     backbone = module_backbone(module, steps, layer, manifest.rows.classes, find_device(compute.device))
     # A table's labels say nothing about which output is which; the dataset's own list does.
-    own_names = names if names and (linear := backbone.linear) and linear.out_features == len(names) else None
-    backbone = replace(backbone, class_names=own_names or backbone.class_names)
-    order = names if classes is not None and head and backbone.linear else None
+    if listed and backbone.linear and backbone.linear.out_features == len(listed):
+        backbone = replace(backbone, class_names=listed)
+    order = order if head and backbone.linear else None
     spec = BackboneSpec(backbone.name, classes=order, head=head)
     asked = {
         "spec": None,
