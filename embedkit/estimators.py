@@ -119,6 +119,10 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
             self.head_, self.coef_, self.intercept_ = fit.head, fit.head.weight, fit.head.bias
             self.settings_, self.labels_used_ = dict(fit.settings), task.labels.used()
             self.notes_ = list(dict.fromkeys(task.notes))
+            if given is not features:
+                self.notes_.append(
+                    f"A plain probe on {len(partition.erm):,} labelled rows stood in for the model."
+                )
             return
         raise Unsuited(
             f"{method.name} cannot run: {reason} The estimator takes the model's head as `head`, and fit takes "
