@@ -18,6 +18,7 @@ from embedkit import EmbedkitError, Fit, Head, Method
 from embedkit.core.head import softmax
 from embedkit.report import card
 from tests import makers
+from tests.miniatures import miniature
 
 # Runs each card's own code on raw inputs, in a process where embedkit cannot be imported.
 OUTSIDER = """
@@ -324,3 +325,10 @@ def test_class_names_with_markup_survive(home):
     assert "<td>&lt;b&gt;x&lt;/b&gt;</td>" in page and "<td>=1|```</td>" in page and "<b>" not in page
     assert set(embedkit.predict(done.folder, manifest, home / "p.csv").labels) == set(names.values())
     assert ",'=1|```," in (home / "p.csv").read_text()
+
+
+def test_a_benchmark_is_found_again_for_the_check(tiny_resnet, tmp_path):
+    data = embedkit.Data(f"waterbirds:{miniature('waterbirds', tmp_path)}", check_counts=False)
+    cache = embedkit.extract(data, tiny_resnet, tmp_path / "x.h5", precision="float32")
+    done = embedkit.export(embedkit.probe(cache, ["retrain"], seeds=[1]), tmp_path / "out")
+    assert done.agreed == done.checked == min(64, len(cache.about.rows))
