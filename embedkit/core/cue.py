@@ -19,6 +19,7 @@ PENALTY = 3.0
 COMPLETING_ROUNDS, SEARCHING_ROUNDS = 2, 20
 # Each search: the prior share of minority rows, and for how many rounds every class must have just that share.
 SEARCHES = ((0.03, 0), (0.04, 10))
+BEYOND_DOUBT = 0.5  # spares the second search
 FEWEST_MINORITY_ROWS = 4
 MOST_CLASSES_SEARCHED = 20
 # With fewer labelled minority rows than this for each class, a search knows the attribute better than they do.
@@ -108,7 +109,10 @@ def find_cue(components: Components, labels: np.ndarray) -> Cue | None:
     ridge, cues = components.ridge(PENALTY), []
     for usual in _usual_values(components.scores, labels):
         start = nearest_class(components.scores, np.arange(len(labels)), usual)
-        cues += [_search(ridge, labels, usual, start, *search) for search in SEARCHES]
+        for search in SEARCHES:
+            cues.append(_search(ridge, labels, usual, start, *search))
+            if cues[-1].doubt < BEYOND_DOUBT:
+                break
     return min((cue for cue in cues if cue.doubt < 1), key=lambda cue: cue.doubt, default=None)
 
 
@@ -135,7 +139,9 @@ def _search(
         logits += np.log(priors)
         for _ in range(5 if round_ < held_rounds else 0):
             logits += np.log(expected / (classes.T @ softmax(logits) + 1e-9)).clip(-3, 3)[labels]
-        beliefs = softmax(logits)
+        before, beliefs = beliefs, softmax(logits)
+        if round_ >= held_rounds and np.abs(beliefs - before).max() < 0.01:
+            break
     values = beliefs.argmax(axis=1)
     minority = np.flatnonzero(values != usual)
     clearest = highest_first(-log_softmax(logits)[minority, usual[minority]])

@@ -1,4 +1,4 @@
-"""Ridge regression with exact leave-one-out predictions, for any targets and penalty, from one decomposition."""
+"""Ridge regression with exact leave-one-out predictions, from one decomposition for all penalties."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from embedkit.core.head import Head
 
 RANK = 512
 # Features keep their relative spreads, which carry information, within these multiples of the median spread.
-SPREADS = (0.1, 4.0)
+SPREADS = (0.5, 2.0)
 
 
 def one_hot(codes: np.ndarray, size: int) -> np.ndarray:
@@ -83,11 +83,17 @@ def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _leading_span(values: np.ndarray, rank: int) -> np.ndarray:
-    """Orthonormal columns that span the rows; past `rank` of them, a step of subspace iteration finds the main part."""
+    """At most `rank` orthonormal columns that span the rows, or else their main part, by one power step."""
     from scipy.linalg import qr
 
-    size, width = values.shape
-    if width <= rank:
-        return np.eye(width, dtype=np.float32)
-    span = qr(values[np.linspace(0, size - 1, min(size, rank), dtype=int)].T, mode="economic")[0]
-    return span if size <= rank else qr(values.T @ (values @ span), mode="economic")[0]
+    if values.shape[1] <= rank:
+        return np.eye(values.shape[1], dtype=np.float32)
+    span = _evenly(values, rank).T
+    if len(values) > rank:
+        sample = _evenly(values, 3 * rank)
+        span = sample.T @ (sample @ span)
+    return qr(span, mode="economic")[0]
+
+
+def _evenly(values: np.ndarray, most: int) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(len(values), most), dtype=int)]

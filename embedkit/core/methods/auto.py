@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.core.blend import fit_blend
+from embedkit.core.blend import SHARPNESS, fit_blend
 from embedkit.core.cue import MOST_CLASSES_SEARCHED, complete, find_cue
 from embedkit.core.groups import Groups
 from embedkit.core.head import Head, average, stacked_logits
@@ -22,6 +22,8 @@ PENALTIES = (0.5, 2.0, 8.0)
 MOST_ROWS = 16_384  # of train, and again of val
 MOST_VALUES = 32  # of one attribute; the rarer ones are merged
 MOST_GROUP_SCORES = 32
+# Where no attribute goes with the class, pressing hard on the worst group would only cost mean accuracy.
+GENTLE = 2.0
 
 
 def auto(task: Task) -> Fit:
@@ -32,7 +34,7 @@ def auto(task: Task) -> Fit:
     settings: dict[str, Any] = {"rows": len(rows)}
     inferred = None
     if given := _given_values(task, rows, labels):
-        values = np.array([complete(components, labels, column) for column in given])
+        values = _joined(np.array([complete(components, labels, column) for column in given]), task.classes)
         settings["groups"] = "given" if np.min(given) != MISSING else "completed"
     else:
         looks, minority = _infer(task, components, labels)
@@ -81,6 +83,12 @@ def _by_frequency(values: np.ndarray) -> np.ndarray:
     return np.minimum(np.argsort(highest_first(counts)), MOST_VALUES - 1)[inverse]
 
 
+def _joined(values: np.ndarray, classes: int) -> np.ndarray:
+    """Several attributes as one, if that makes few groups. Kept apart, each cue could cover for the other."""
+    joint = np.unique(values, axis=1, return_inverse=True)[1]
+    return joint[None] if classes * (joint.max() + 1) <= MOST_GROUP_SCORES else values
+
+
 def _infer(task: Task, components: Components, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's value of the cue, and the minority's positions; with no cue, one value and no minority."""
     if cue := find_cue(components, labels):
@@ -111,6 +119,7 @@ def _fit_head(task: Task, rows: np.ndarray, components: Components, values: np.n
         [one_hot(codes, codes.max() + 1) for codes in (labels, *columns * bool(values.any()))]
     )
     own = _own_scores(task, rows[judges])
+    sharpness = SHARPNESS if any(_lopsided(labels, column) for column in values) else GENTLE
     heads = []
     for penalty in PENALTIES:
         weight, scores = components.ridge(penalty).fit(targets)
@@ -121,9 +130,15 @@ def _fit_head(task: Task, rows: np.ndarray, components: Components, values: np.n
                 np.vstack([scorer.weight, spread * head.weight]), np.append(scorer.bias, spread * head.bias)
             )
             scores = np.hstack([scores, spread * logits])
-        blend = fit_blend(scores, labels[judges], task.classes, groups.take(judges)).head
+        blend = fit_blend(scores, labels[judges], task.classes, groups.take(judges), sharpness).head
         heads.append(Head(blend.weight @ scorer.weight, blend.logits(scorer.bias)))
     return average(heads)
+
+
+def _lopsided(labels: np.ndarray, values: np.ndarray) -> bool:
+    """Whether some group has clearly under half the rows that it would if class and value were independent."""
+    counts = one_hot(labels, labels.max() + 1).T @ one_hot(values, values.max() + 1)
+    return bool((2 * counts + 5 < np.outer(counts.sum(axis=1), counts.sum(axis=0)) / len(labels)).any())
 
 
 def _own_scores(task: Task, rows: np.ndarray) -> tuple[Head, np.ndarray] | None:

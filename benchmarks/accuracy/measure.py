@@ -1,0 +1,62 @@
+"""Running every method on a task, with the attribute labels that its column allows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from benchmarks.accuracy.sources import Folders, build, task_features
+from benchmarks.accuracy.tasks import AccuracyTask
+from embedkit.catalog.methods import METHODS
+from embedkit.core.result import Features, run_method
+from embedkit.core.streams import stream
+from embedkit.core.task import Unsuited
+from embedkit.runs.probe import partition_of
+
+SEEDS = (1, 2, 3, 4, 5)
+FEW = 50
+
+# task → column → a (worst-group accuracy, mean accuracy) for each seed; none where the method cannot run
+Scores = dict[str, dict[str, list[tuple[float, float]]]]
+
+
+@dataclass(frozen=True)
+class Column:
+    method: str
+    labels: str = "val"  # which rows have attribute labels: all, val, few (of val) or none
+
+    @property
+    def name(self) -> str:
+        return self.method if self.labels == "val" else f"{self.method} ({self.labels})"
+
+
+_USUAL_LABELS = {"subg": "all", "xrm": "none"}
+COLUMNS = (
+    *(Column("auto", labels) for labels in ("val", "all", "few", "none")),
+    *(Column(name, _USUAL_LABELS.get(name, "val")) for name in METHODS if name != "auto"),
+)
+
+
+def with_labels(features: Features, labels: str, seed: int) -> Features:
+    rows = features.rows
+    val = stream(seed, "few labels").permutation(rows.in_split("val"))
+    hidden = np.concatenate([rows.in_split("train"), val[{"few": FEW, "none": 0}.get(labels, len(val)) :]])
+    return features if labels == "all" else replace(features, rows=rows.hide_attributes(hidden))
+
+
+def measure(
+    task: AccuracyTask, columns: Sequence[Column], folders: Folders
+) -> dict[str, list[tuple[float, float]]]:
+    source = build(task.source, folders)
+    draws = {seed: task_features(*source, task.cut, seed) for seed in SEEDS}
+    return {column.name: list(_scores(column, draws)) for column in columns}
+
+
+def _scores(column: Column, draws: dict[int, Features]) -> Iterator[tuple[float, float]]:
+    for seed, drawn in draws.items():
+        features = with_labels(drawn, column.labels, seed)
+        try:
+            test = run_method(METHODS[column.method], features, partition_of(features, seed), seed).test
+        except Unsuited:
+            return
+        yield test.worst_group_accuracy, test.mean_accuracy
