@@ -51,7 +51,7 @@ WORLDS = {
 
 def simulate(world: World, trials: int = TRIALS) -> tuple[float, float]:
     """The share of intervals that hold the winner's true gain, and the share that call it a gain."""
-    rng, worst = np.random.default_rng(0), world.truth.min(axis=1)
+    rng, worst = np.random.default_rng(1), world.truth.min(axis=1)
     covered = called = 0
     for _ in range(trials):
         correct, members = world.sample(rng)

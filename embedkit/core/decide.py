@@ -106,7 +106,7 @@ class Jury:
             challenger,
             gain,
             best_gain(correct[[0, winner]], everyone, stream(0, "mean"))[1],
-            None if was is None or now is None else Change(was, now),
+            None if was is None or now is None or not self.grouped_by else Change(was, now),
             Change(before.calibration_error, after.calibration_error),
             len(self.rows),
             self.grouped_by,

@@ -48,12 +48,14 @@ def best_gain(
     tied_behind = _closed(behind, np.hypot(worst_errors[1:], worst_errors[winner]))
     flattering, belittling = [], []
     for noise in _noise(correct, groups, seen, rng):
-        apart, tied = (noise + gaps).min(axis=2), (noise * tied_spread + tied_gaps).min(axis=2)
-        flattering.append(_of_winner(apart[:, 1:], head_start - tied_behind) - tied[:, 0])
-        belittling.append(_of_winner(tied[:, 1:], head_start - behind) - apart[:, 0])
+        # The draws are skewed as suits one group's accuracy; the lowest of many ties is skewed the other way.
+        noise = np.stack([noise, -noise])
+        apart, tied = (noise + gaps).min(axis=-1), (noise * tied_spread + tied_gaps).min(axis=-1)
+        flattering.append(_of_winner(apart[..., 1:], head_start - tied_behind) - tied[..., 0])
+        belittling.append(_of_winner(tied[..., 1:], head_start - behind) - apart[..., 0])
     gain = worst[winner] - worst[0]
-    low = gain - np.quantile(np.concatenate(flattering), 1 - TAIL)
-    high = gain - np.quantile(np.concatenate(belittling), TAIL)
+    low = gain - np.quantile(np.hstack(flattering), 1 - TAIL, axis=1).max()
+    high = gain - np.quantile(np.hstack(belittling), TAIL, axis=1).min()
     interval = float(np.clip(low, -1, gain)), float(np.clip(high, gain, 1))
     return winner, Change(float(worst[0]), float(worst[winner]), interval)
 
@@ -69,7 +71,7 @@ def _closed(gaps: np.ndarray, errors: np.ndarray) -> np.ndarray:
 
 def _of_winner(errors: np.ndarray, standing: np.ndarray) -> np.ndarray:
     """In each draw, the error of the challenger that would have won."""
-    return errors[np.arange(len(errors)), (errors + standing).argmax(axis=1)]
+    return np.take_along_axis(errors, (errors + standing).argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
 
 
 def _noise(

@@ -5,7 +5,8 @@ from embedkit.core.recommendation import Change, Recommendation
 
 def headline(found: Recommendation) -> str:
     if found.reliable:
-        return f"Use {found.method}: a reliable gain over {found.current}."
+        where = "" if found.grouped_by else " in the worst class"
+        return f"Use {found.method}: a reliable gain over {found.current}{where}."
     if found.worst_group_accuracy.difference > 0:
         return f"No reliable gain over {found.current}: {found.challenger} is ahead, but that may be chance."
     return f"No reliable gain: keep {found.current}."
