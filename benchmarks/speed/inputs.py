@@ -1,8 +1,6 @@
 """Seeded inputs and models. Nothing here needs a download unless the weights are pretrained."""
 
 import json
-import string
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,7 @@ from embedkit.core.head import Head, blocks
 from embedkit.core.rows import Categorical, Rows
 from embedkit.store.cache import Blocks, Description, write_cache
 
-WORDS = ["".join(letters) for letters in product(string.ascii_lowercase, repeat=2)]
+WORDS = ["an", "as", "at", "be", "by", "do", "go", "he", "if", "in", "is", "it", "me", "no", "of", "on", "to"]
 SPLITS = ("train", "val", "train", "test")
 
 
@@ -51,14 +49,9 @@ def picture_paths(bench: Bench, count: int, size: tuple[int, int] = (320, 240)) 
 def texts(count: int, usual_words: int) -> list[tuple[str, str]]:
     """Pairs with log-normal lengths. At 20 usual words they are about as long as MultiNLI's."""
     rng = np.random.default_rng(0)
-    words = [
-        word
-        for word in WORDS
-        if word in ["an", "as", "at", "be", "by", "do", "go", "he", "if", "in", "is", "it", "me", "my", "no", "of", "on", "or", "so", "to", "up", "we"]
-    ]
 
     def text(usual: float) -> str:
-        return " ".join(rng.choice(words, 1 + int(rng.lognormal(np.log(usual), 0.55))))
+        return " ".join(rng.choice(WORDS, 1 + int(rng.lognormal(np.log(usual), 0.55))))
 
     return [(text(usual_words), text(usual_words / 2)) for _ in range(count)]
 

@@ -5,6 +5,7 @@ from typer import Option
 import embedkit
 from embedkit.cli.shared import (
     BackboneName,
+    Ray,
     backbone_options,
     compute_options,
     data_options,
@@ -37,6 +38,7 @@ def command(
     skip_unreadable: Annotated[
         bool, Option("--skip-unreadable", help="Leave out pictures that cannot be read.")
     ] = False,
+    ray: Ray = None,
 ) -> None:
     """Run a backbone once and cache its features."""
     cache = embedkit.extract(
@@ -49,6 +51,7 @@ def command(
         pooling=pooling,
         compile=compile,
         skip_unreadable=skip_unreadable,
+        ray=ray,
         **model,
         **compute,
     )

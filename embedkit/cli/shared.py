@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of tables.")]
+Ray = Annotated[str | None, Option(help="Run on Ray: local, auto or a cluster's HOST:PORT.")]
 BackboneName = Annotated[
     str,
     Option("--backbone", "-b", help="timm:NAME, torchvision:NAME, hf:REPOSITORY, a model folder or a run."),

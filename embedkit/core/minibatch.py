@@ -59,7 +59,7 @@ class Scaling:
         out = np.empty((len(features), features.shape[1] + 1), np.float32) if out is None else out
         np.subtract(features, self.mean, out=out[..., :-1])
         if self.scale != 1:
-            out *= np.float32(1 / self.scale)
+            out[..., :-1] *= np.float32(1 / self.scale)
         out[..., -1] = 1
         return out
 

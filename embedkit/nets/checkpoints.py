@@ -1,6 +1,7 @@
 """Users' weight files: safetensors, state dicts and Lightning checkpoints. None of them can run code."""
 
 import pickle
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +16,8 @@ from embedkit.errors import EmbedkitError, some
 from embedkit.nets.backbone import Backbone
 
 CONTAINERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "module", "weights")
-# Counters and constants that some versions of a library save and others do not.
-INCIDENTAL = ("num_batches_tracked", "position_ids")
+# Counters and constants that only some versions of a library save, and auxiliary heads.
+INCIDENTAL = re.compile(r"(num_batches_tracked|position_ids)$|^(aux[12]|AuxLogits)\.")
 
 State = dict[str, torch.Tensor]
 
@@ -93,7 +94,7 @@ def load_checkpoint(backbone: Backbone, path: Path, prefix: str | None = None) -
             key for key in state if key in expected and state[key].shape != expected[key].shape
         ],
     }
-    faults = {kind: [key for key in keys if not key.endswith(INCIDENTAL)] for kind, keys in faults.items()}
+    faults = {kind: [key for key in keys if not INCIDENTAL.search(key)] for kind, keys in faults.items()}
     if any(faults.values()):
         listed = "; ".join(f"{kind}: {some(keys)}" for kind, keys in faults.items() if keys)
         raise EmbedkitError(

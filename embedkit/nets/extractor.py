@@ -1,6 +1,6 @@
 """The part of extraction that needs the model: what it is, and running it on the rows that are lacking."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -37,14 +37,23 @@ class Weights:
         return fingerprint(self.backbone.fingerprint(with_head=self.early is not None), compute.precision)
 
 
-Runner = Callable[[Weights, Tuning, Compute, Job, Callable[[int], None]], dict[bytes, str]]
+class Runner:
+    """Runs passes in this process."""
 
+    def __init__(self, compute: Compute) -> None:
+        self.compute, self.device = compute, find_device(compute.device)
 
-def run_here(
-    weights: Weights, tuning: Tuning, compute: Compute, job: Job, advance: Callable[[int], None]
-) -> dict[bytes, str]:
-    embedder = Embedder(weights.backbone, tuning, job.inputs, find_device(compute.device), compute.batch_size)
-    return run_job(embedder, job, advance)
+    def tune(self, weights: Weights, inputs: Sequence[Any]) -> tuple[Tuning, str]:
+        """The fastest sound way to run, and the device that it is for."""
+        return tune(weights.backbone, inputs, self.compute, self.device), str(self.device)
+
+    def embedder(self, weights: Weights, tuning: Tuning, inputs: Sequence[Any]) -> Embedder:
+        return Embedder(weights.backbone, tuning, inputs, self.device, self.compute.batch_size)
+
+    def run(
+        self, weights: Weights, tuning: Tuning, job: Job, advance: Callable[[int], None]
+    ) -> dict[bytes, str]:
+        return run_job(self.embedder(weights, tuning, job.inputs), job, advance)
 
 
 def warn_of_cut_texts(backbone: Backbone, manifest: Manifest, mend: str = "") -> int:
@@ -67,7 +76,7 @@ class Extractor:
         loaded: Backbone | None = None,
     ) -> None:
         """`loaded` is a model that the user has in memory, instead of the one that `spec` names."""
-        self.compute, self.device, self.runner = compute, find_device(compute.device), runner or run_here
+        self.runner = runner or Runner(compute)
         backbone = loaded or load_backbone(spec)
         require_same_kind(backbone, manifest)
         self.classes = class_order(backbone, spec, manifest.rows.classes, insist=bool(run or spec.checkpoint))
@@ -108,12 +117,12 @@ class Extractor:
 
     def fill(self, title: str, weights: Weights, job: Job) -> dict[bytes, str]:
         """Run the job. Returns why some inputs gave nothing, by digest."""
-        tuning = tune(weights.backbone, job.inputs, self.compute, self.device)
+        tuning, device = self.runner.tune(weights, job.inputs)
         if not weights.early:
-            self.provenance["tuning"] = {**asdict(tuning), "device": str(self.device)}
+            self.provenance["tuning"] = {**asdict(tuning), "device": device}
         if not (count := int(np.sum(job.wanted))):
             return {}
         resumed = f", {len(job.wanted) - count:,} done before" if count < len(job.wanted) else ""
-        log.info("%s: %s rows on %s in %s%s", title, f"{count:,}", self.device, tuning.precision, resumed)
+        log.info("%s: %s rows on %s in %s%s", title, f"{count:,}", device, tuning.precision, resumed)
         with progress(title, count) as advance:
-            return self.runner(weights, tuning, self.compute, job, advance)
+            return self.runner.run(weights, tuning, job, advance)

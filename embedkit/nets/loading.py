@@ -40,7 +40,10 @@ def load_backbone(spec: BackboneSpec, classifier: bool = False) -> Backbone:
 def save_backbone(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
     """Write the model, its class names and its preprocessing in its own library's format."""
     folder.mkdir(parents=True, exist_ok=True)
-    import_module(f"embedkit.nets.libraries.{backbone.library}").save(backbone, classes, folder)
+    try:
+        import_module(f"embedkit.nets.libraries.{backbone.library}").save(backbone, classes, folder)
+    except SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from error
 
 
 def require_same_kind(backbone: Backbone, manifest: Manifest) -> None:

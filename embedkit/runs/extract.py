@@ -1,6 +1,7 @@
 """`extract`: make a cache, computing only what no earlier run has."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +34,7 @@ from embedkit.store.shards import read_shards, sharded_digests
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from embedkit.nets.extractor import Extractor, Runner, Weights
+    from embedkit.nets.extractor import Extractor, Weights
 
 MEND = "Replace them, delete their rows, or add --skip-unreadable. Finished work is kept."
 
@@ -45,22 +46,23 @@ def extract(
     *,
     attributes: Sequence[str] = (),
     skip_unreadable: bool = False,
-    runner: "Runner | None" = None,
+    ray: str | None = None,
     **options: Any,
 ) -> Cache:
     """Run `backbone` over `data` and cache the features at `output`.
 
     `options` are the fields of `BackboneSpec` (such as `checkpoint` or `image_size`) and of `Compute`
     (such as `precision` or `device`). Rows that an earlier run finished are not computed again.
+    `ray` is "local", "auto" or a cluster's address, to share the rows among Ray's workers.
 
     `backbone` may also be a `torch.nn.Module`, with a `Dataset` as `data`; `extract_module` has those options.
     """
     if not isinstance(backbone, str | Path):
         from embedkit.runs.extract_module import extract_module
 
-        if runner or skip_unreadable:
+        if ray or skip_unreadable:
             raise EmbedkitError(
-                "A module runs in this process, on every item. Leave out runner and skip_unreadable."
+                "A module runs in this process, on every item. Leave out ray and skip_unreadable."
             )
         return extract_module(data, backbone, output, attributes=attributes, **options)
     spec_options, compute_options = share_out(options, BackboneSpec, Compute)
@@ -81,13 +83,16 @@ def extract(
     asked = {"spec": _plain(spec), "precision": compute.precision, "run": run and dict(run.record)}
 
     def load() -> "Extractor":
+        from embedkit.nets.cluster import ray_workers
         from embedkit.nets.extractor import Extractor
+        from embedkit.nets.remote import RayRunner
 
+        runner = RayRunner(compute, stack.enter_context(ray_workers(ray, compute.device))) if ray else None
         return Extractor(spec, compute, manifest, run, runner)
 
-    return fill_cache(
-        output, Request(manifest, digests, asked, describe(data), roles, unreadable, skip_unreadable), load
-    )
+    wish = Request(manifest, digests, asked, describe(data), roles, unreadable, skip_unreadable)
+    with ExitStack() as stack:
+        return fill_cache(output, wish, load)
 
 
 @dataclass(frozen=True, eq=False)

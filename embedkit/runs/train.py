@@ -48,7 +48,7 @@ def train(
     _require_every_class(manifest, partition)
     roles = partition.roles(len(manifest))
 
-    from embedkit.nets.inputs import TextSteps
+    from embedkit.nets.extractor import warn_of_cut_texts
     from embedkit.nets.loading import load_backbone, require_same_kind
     from embedkit.nets.training import Trainer, join_team, seed_torch
 
@@ -77,13 +77,7 @@ def train(
         team.wait()
         if team.leads:
             _require_readable(manifest, partition)
-            if isinstance(model.steps, TextSteps) and (cut := model.steps.count_truncated(manifest.inputs)):
-                log.warning(
-                    "%d of %d texts are cut to %d tokens (see --max-length).",
-                    cut,
-                    len(manifest),
-                    model.steps.max_length,
-                )
+            warn_of_cut_texts(model, manifest, " (see --max-length)")
             if fresh:
                 start_run(output, record, digests, manifest.rows.splits, roles)
         team.wait()

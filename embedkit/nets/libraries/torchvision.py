@@ -31,9 +31,11 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
         raise EmbedkitError(f"{spec.name} takes only {own.crop[0]} pixels. Leave out --image-size.")
     if folder:
         model = models.get_model(builder, num_classes=len(saved["classes"]), **arguments)
+        _drop_auxiliary_heads(model)
         load_model(model, folder / "model.safetensors")
     else:
         model = models.get_model(builder, weights=None if spec.checkpoint else weights, **arguments)
+        _drop_auxiliary_heads(model)
     if (last := last_linear(model)) is None:
         raise EmbedkitError(f"{spec.name} does not end in a linear layer. Choose another architecture.")
     download = Path(torch.hub.get_dir(), "checkpoints", weights.url.rsplit("/", 1)[-1])
@@ -83,6 +85,13 @@ def build_arguments(builder: str, steps: PictureSteps) -> dict[str, Any]:
     return (
         {"transform_input": True, "init_weights": False} if builder in ("googlenet", "inception_v3") else {}
     )
+
+
+def _drop_auxiliary_heads(model: Any) -> None:
+    """GoogLeNet and Inception have further classifiers, which only serve their own training recipes."""
+    if hasattr(model, "aux_logits"):
+        model.aux_logits = False
+        model.aux1 = model.aux2 = model.AuxLogits = None
 
 
 def _saved_steps(values: dict[str, Any]) -> PictureSteps:
