@@ -46,7 +46,7 @@ def auto(task: Task) -> Fit:
 def _sample(task: Task) -> np.ndarray:
     """The labelled rows of train and val. Where there are too many, the largest groups give some up."""
     task.labelled(np.union1d(task.partition.erm, task.partition.held_out), "train or val")
-    parts = []
+    parts: list[np.ndarray] = []
     for part in map(task.labels.with_class, (task.partition.erm, task.partition.held_out)):
         cells = task.labels.groups(part).cells()
         strata = np.where(cells == MISSING, task.labels.classes(part), task.classes + cells)
