@@ -136,6 +136,7 @@ def test_quotes_in_a_tsv_that_never_quotes_are_text(tmp_path):
     ("text", "message"),
     [
         ("text,label\na,Cat\nb,dog\nc,cat", "row 4: label 'cat' looks like 'Cat' in row 2. Spell them alike"),
+        ("text,label\na,good\nb,good.", "row 3: label 'good.' looks like 'good'"),
         ("text,label\na,1\nb,1.0", "row 3: label '1.0' looks like '1'"),
         ("id,text,label\n5,a,x\n5,b,y", "row 3: the id '5' is also in row 2"),
         ("path,label\na.png,x\n\na.png,y", "row 4: the path 'a.png' is also in row 2"),

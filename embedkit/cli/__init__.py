@@ -1,5 +1,6 @@
 """The command line. It only parses and prints; each verb imports its work when it runs."""
 
+import io
 import logging
 import os
 import sys
@@ -43,6 +44,10 @@ def make_app() -> typer.Typer:
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="replace"
+        )  # a class name should not crash a terminal that cannot show it
     log, handler = logging.getLogger("embedkit"), logging.StreamHandler(_Stderr())
     log.setLevel(logging.INFO)
     log.addHandler(handler)

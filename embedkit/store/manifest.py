@@ -124,7 +124,8 @@ def tidy(value: str) -> str:
 
 def likeness_key(value: str) -> str:
     """Equal for values that people would take for one another: `Cat` and `cat`, `1` and `1.0`."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(value.casefold().split()))
+    plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain.removesuffix(".") or plain)
 
 
 def categorical(table: Table, name: str, most: int) -> Categorical:
