@@ -1,7 +1,7 @@
 """A recipe's figures beside the published ones."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -52,7 +52,7 @@ class Block:
 
     @property
     def ran(self) -> bool:
-        return any(figure.values for entry in self.entries for figure in entry.figures.values())
+        return any(entry.seeds or any(f.values for f in entry.figures.values()) for entry in self.entries)
 
     @property
     def has_published(self) -> bool:
@@ -65,4 +65,4 @@ class Comparison:
     blocks: tuple[Block, ...]
     notes: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()  # why some cells that were asked for are empty
-    files: tuple[Path, ...] = field(default=())
+    files: tuple[Path, ...] = ()

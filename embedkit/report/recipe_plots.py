@@ -113,7 +113,7 @@ def _bars(axes: "Axes", plot: Plot, entries: Sequence[Entry]) -> Legend:
         known = np.isfinite(values)
         style |= {"xerr": errors[known], "error_kw": {"elinewidth": 1, "ecolor": "black"}}  # type: ignore[dict-item]
         bars = axes.barh(places[known] + shift, values[known], thickness, **style)  # type: ignore[arg-type]
-        axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
+        axes.bar_label(bars, fmt="%g" if name == "published" else "%.1f", padding=3, fontsize=8)
         legend |= {name: bars} if both and known.any() else {}
     axes.set_yticks(places, [e.name + ("" if e.x is None else f", {e.x:g}") for e in entries])
     axes.set(xlabel=_label(plot.metric), ylim=(len(entries) - 0.4, -0.6), xmargin=0.12)
@@ -136,7 +136,7 @@ def _lines(axes: "Axes", plot: Plot, entries: Sequence[Entry], recipe: Recipe, b
             axes.fill_between(x, y - spread, y + spread, color=colour, alpha=0.15, linewidth=0)
         if np.isfinite(theirs := _theirs(points, plot.metric)).any():
             (legend[f"{name}, published"],) = axes.plot(x, theirs, "--", mfc="white", lw=1, **style)
-        if block.star is not None and x[0] <= block.star <= x[-1]:
+        if block.star is not None and x[0] <= block.star <= x[-1] and np.isfinite(y).all():
             star: dict[str, Any] = {"marker": "*", "markersize": 13, "color": COLOURS[4], "mec": GREY}
             (legend["as common as in train"],) = axes.plot(
                 block.star, np.interp(block.star, x, y), ls="", **star
