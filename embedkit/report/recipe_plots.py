@@ -108,7 +108,7 @@ def _bars(axes: "Axes", plot: Plot, entries: Sequence[Entry]) -> Legend:
     if both:
         spread = np.nan_to_num(_theirs(entries, plot.metric, "deviation"))
         sets.append(("published", theirs, spread, thickness / 2, {"color": "white", "edgecolor": GREY}))
-    legend = {}
+    legend: Legend = {}
     for name, values, errors, shift, style in sets:
         known = np.isfinite(values)
         style |= {"xerr": errors[known], "error_kw": {"elinewidth": 1, "ecolor": "black"}}  # type: ignore[dict-item]
@@ -162,7 +162,7 @@ def _scatter(axes: "Axes", plot: Plot, entries: Sequence[Entry]) -> Legend:
     ours = np.column_stack([_ours(entries, plot.against), _ours(entries, plot.metric)])
     theirs = np.column_stack([_theirs(entries, plot.against), _theirs(entries, plot.metric)])
     ran, printed = np.isfinite(ours).all(axis=1), np.isfinite(theirs).all(axis=1)
-    drawn = np.flatnonzero(ran | printed)
+    drawn, places = np.flatnonzero(ran | printed).tolist(), np.where(ran[:, None], ours, theirs)
     colours = dict(zip(dict.fromkeys(entries[at].series for at in drawn), cycle(COLOURS)))
     markers = dict(zip(dict.fromkeys(entries[at].family for at in drawn), cycle(MARKERS)))
     for at in drawn:
@@ -173,8 +173,7 @@ def _scatter(axes: "Axes", plot: Plot, entries: Sequence[Entry]) -> Legend:
         axes.scatter(*theirs[at], facecolors="none", **style)
         axes.scatter(*ours[at], facecolors=colour, alpha=0.8, **style)
         if entry.quoted or len(drawn) <= 10:
-            place = tuple(ours[at] if ran[at] else theirs[at])
-            axes.annotate(entry.name, place, (6, -9), textcoords="offset points", fontsize=8)
+            _name_point(axes, entry.name, places[at], places[[other for other in drawn if other != at]])
     axes.set(xlabel=_label(plot.against), ylabel=_label(plot.metric))
     axes.margins(0.12)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
@@ -182,4 +181,14 @@ def _scatter(axes: "Axes", plot: Plot, entries: Sequence[Entry]) -> Legend:
     legend |= {name: _key(marker=marker) for name, marker in markers.items() if name}
     if max(axes.get_xlim()[0], axes.get_ylim()[0]) < min(axes.get_xlim()[1], axes.get_ylim()[1]):
         legend["equal on both axes"] = axes.axline((0, 0), slope=1, color=GREY, linestyle=":", linewidth=1)
+    if len({entries[at].parameters for at in drawn} - {None}) > 1:
+        legend["larger: more parameters"] = _key(marker="o", markersize=11, color="#bbbbbb")
     return legend | ({"hollow: published": _key(marker="o", mfc="white")} if printed.any() else {})
+
+
+def _name_point(axes: "Axes", name: str, place: np.ndarray, others: np.ndarray) -> None:
+    """Write the name above the point, leaning away from its nearest neighbour."""
+    gaps = others - place
+    left = len(gaps) > 0 and gaps[np.linalg.norm(gaps, axis=1).argmin(), 0] > 0
+    offset, side = ((-3, 6), "right") if left else ((3, 6), "left")
+    axes.annotate(name, tuple(place), offset, textcoords="offset points", ha=side, fontsize=8)

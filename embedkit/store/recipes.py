@@ -192,7 +192,9 @@ def _figure(text: Any) -> Published:
     if not (found := re.fullmatch(r"(-?\d+(?:\.\d+)?)(?: *(?:±|\+-) *(\d+(?:\.\d+)?))?", str(text).strip())):
         raise EmbedkitError(f'A published figure is written like "81.9 ± 3.4" or "81.9", not {text!r}.')
     mean, deviation = found.groups()
-    return Published(float(mean), deviation and float(deviation), " ± ".join(filter(None, found.groups())))
+    return Published(
+        float(mean), float(deviation) if deviation else None, " ± ".join(filter(None, found.groups()))
+    )
 
 
 def _merged(lines: list[Line]) -> tuple[Line, ...]:

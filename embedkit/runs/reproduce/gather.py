@@ -80,7 +80,14 @@ def _entry(line: Line, recipe: Recipe, dataset: str, outcomes: Sequence[tuple[Ce
     known = known_backbone(outcomes[0][0].model.spec.name if outcomes else row.backbone or "")
     seeds = tuple(cell.seed for cell, _ in outcomes)
     return Entry(
-        row.name, figures, line.x, seeds, row.quoted, row.series, row.family, known and known.parameters
+        row.name,
+        figures,
+        line.x,
+        seeds,
+        row.quoted,
+        row.series,
+        row.family,
+        known.parameters if known else None,
     )
 
 

@@ -75,7 +75,8 @@ def _prepare(model: Model, wants_cache: bool, plan: Plan, folder: Path, done: Do
 
 def _outcome(job: Probe, cache: Cache, plan: Plan, folder: Path) -> Outcome:
     features, standard = cache.features, job.model.dataset.standard
-    whole, worst = partition_of(features, job.seed), ()
+    whole = partition_of(features, job.seed)
+    worst: tuple[str, ...] = ()
     if job.ablation.worst_share is not None or "worst_group_share" in plan.recipe.metrics:
         worst = standard.worst_groups if standard else worst_groups(features, whole)
     partition = job.ablation.apply(whole, features.rows, job.seed, worst)

@@ -164,7 +164,8 @@ def _backbones(
     """The backbones that the user wants: by row, for rows that name their own, and by dataset for the others."""
     named = {row.name: row.backbone for row in rows if row.backbone}
     open_to = [dataset.name for dataset in datasets] if any(not row.backbone for row in rows) else []
-    by_row, by_dataset = {}, {}
+    by_row: dict[str, str] = {}
+    by_dataset: dict[str, str] = {}
     for text in given:
         left, _, right = text.partition("=")
         if right and not Path(text).exists():
