@@ -21,7 +21,7 @@ ANSWERS = 100
 METHODS = ("erm", "self", "class-balanced", "auto")
 
 
-def answer_and_probe(path: str, folder: Path) -> Results:
+def answer_and_probe(path: str, folder: Path) -> dict[str, Results]:
     cache = embedkit.open_cache(path)
     rows, pool = cache.about.rows, partition_of(cache.features, 1).pool
     about = replace(cache.about, rows=rows.hide_labels(pool).hide_attributes(pool))
@@ -29,11 +29,18 @@ def answer_and_probe(path: str, folder: Path) -> Results:
     truth = dict(zip(rows.ids, rows.labels.values(), strict=True))
     asked = embedkit.annotate(hidden, ANSWERS, folder / "todo.csv", ids_only=True)
     write_csv(asked.table, ["id", "label"], ([name, truth[name]] for name in asked.ids))
-    return embedkit.probe(hidden, METHODS, labels=asked.table)
+    drawn = np.random.default_rng(0).choice(rows.ids[pool], ANSWERS, replace=False)
+    write_csv(folder / "drawn.csv", ["id", "label"], ([name, truth[name]] for name in drawn))
+    return {
+        "Without the answers": embedkit.probe(hidden, "auto"),
+        "With them": embedkit.probe(hidden, METHODS, labels=asked.table),
+        "With as many answers for random rows": embedkit.probe(hidden, METHODS, labels=folder / "drawn.csv"),
+    }
 
 
 if __name__ == "__main__":
     from rich import print
 
     with TemporaryDirectory() as scratch:
-        print(results_view(answer_and_probe(sys.argv[1], Path(scratch))))
+        for title, results in answer_and_probe(sys.argv[1], Path(scratch)).items():
+            print(title, results_view(results))

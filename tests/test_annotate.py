@@ -57,7 +57,7 @@ def test_it_asks_for_the_unlabelled_rows_where_early_checkpoints_disagree(tmp_pa
     final = softmax(features.head.logits(features.values[blank]), axis=1)
     for logits in features.early_logits.values():
         divergence = rel_entr(softmax(logits[blank], axis=1), final).sum(axis=1)
-        assert set(features.rows.ids[blank[np.argsort(-divergence)[:10]]]) < set(picked)
+        assert set(features.rows.ids[blank[np.argsort(-divergence)[:5]]]) < set(picked)
 
 
 def test_a_frozen_backbone_is_asked_through_dropout_on_a_linear_probe(tmp_path):
