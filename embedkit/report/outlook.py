@@ -25,7 +25,7 @@ def outlook_view(outlook: Mapping[str, Any]) -> RenderableType:
     lines_below = [
         f"{outlook['recipe']}: {len(jobs)} jobs" + f" ({verbs}), {found} of them on disk" * bool(jobs) + ".",
         f"Disk needed: about {decimal(outlook['job_bytes'])} for the jobs and "
-        f"{decimal(outlook['download_bytes'])} of downloads, which take as much again once unpacked.",
+        f"{decimal(outlook['download_bytes'])} of downloads. Unpacked archives take as much again.",
     ]
     if any(item["bytes"] is None for item in (*jobs, *downloads)):
         lines_below.append("Sizes marked ? are not known, and not counted.")

@@ -61,7 +61,7 @@ def draw(comparison: Comparison, plot: Plot) -> "Figure":
     shown = [[e for e in block.entries if e.name in plot.rows or not plot.rows] for block in blocks]
     columns = min(len(blocks), 2)
     rows = -(-len(blocks) // columns)
-    height = {"bars": 1.1 + 0.38 * max(map(len, shown)), "lines": 3.3, "scatter": 4.8}[plot.kind]
+    height = {"bars": 1.1 + 0.38 * max(map(len, shown)), "lines": 3.5, "scatter": 4.8}[plot.kind]
     figure = Figure(figsize=(7.2 if columns == 1 else 10.5, rows * height + 0.9), layout="constrained")
     legend: Legend = {}
     for place, (block, entries) in enumerate(zip(blocks, shown, strict=True)):
@@ -154,7 +154,8 @@ def _lines(axes: "Axes", plot: Plot, entries: Sequence[Entry], recipe: Recipe, b
     axes.set(xlabel=recipe.sweep_label, ylabel=_label(plot.metric))
     if recipe.kind != "history":
         return legend
-    axes.legend(legend.values(), legend, fontsize=8, frameon=True, edgecolor="none")  # its own groups
+    # Each dataset has groups of its own, so each panel has its own legend.
+    axes.legend(legend.values(), legend, fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.17))
     return {}
 
 

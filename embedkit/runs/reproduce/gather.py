@@ -179,7 +179,8 @@ def _job_notes(plan: Plan, done: Done) -> Iterator[str]:
     seeds: dict[tuple[str, tuple[str, ...]], set[int]] = defaultdict(set)
     for cell, outcome in _finished(plan.cells, done):
         dataset = cell.model.dataset
-        yield from (f"{dataset.title}: {note}" for note in outcome.notes)
+        if not cell.line.row.ablation:  # which starves a method on purpose, so its complaints are no news
+            yield from (f"{dataset.title}: {note}" for note in outcome.notes)
         if outcome.worst and not dataset.standard:
             seeds[dataset.title, outcome.worst].add(cell.seed)
     for (title, worst), found in seeds.items():
