@@ -134,12 +134,20 @@ def test_labels_that_show_no_minority_are_set_aside():
     assert result.settings["groups"] == "inferred" and "show no minority" in result.notes[0]
 
 
-def test_allows_for_rows_that_trained_the_backbone():
-    features = shortcut_features(1500, 32)
-    trained = features.rows.splits == 0
-    features.values[trained, 5] += 6 * features.rows.labels.codes[trained] - 3  # learnt by heart
-    features.values[~trained, 5] *= 3
-    assert worst(features) > max(0.88, worst(replace(features, head=None)) + 0.01)
+def test_rows_that_trained_the_backbone_do_not_fit_the_blend(monkeypatch):
+    features, fitted = shortcut_features(1500, 32), []
+    trained, labels = features.rows.splits == 0, features.rows.labels.codes
+    features.values[trained, 5] += 6 * labels[trained] - 3  # learnt by heart
+
+    def spy(inputs, classes, *rest):
+        fitted.append(classes)
+        return blend.fit_blend(inputs, classes, *rest)
+
+    monkeypatch.setattr(auto, "fit_blend", spy)
+    assert worst(features) > 0.88
+    assert np.array_equal(fitted[-1], labels[500:1000])
+    worst(replace(features, head=None))
+    assert np.array_equal(fitted[-1], labels[:1000])
 
 
 def test_guards_the_groups_of_every_attribute():
