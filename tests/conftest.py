@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+import embedkit.nets  # switches telemetry off before a test imports a model library
 from tests import makers
 
 settings.register_profile(
@@ -39,8 +40,6 @@ def tiny_bert(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def picture_run(pictures, tiny_resnet, tmp_path_factory):
-    import embedkit
-
     folder = tmp_path_factory.mktemp("run") / "erm"
     return embedkit.train(pictures, tiny_resnet, folder, attributes=["tint"], epochs=5, batch_size=16).folder
 
@@ -48,8 +47,6 @@ def picture_run(pictures, tiny_resnet, tmp_path_factory):
 @pytest.fixture(scope="session")
 def run_cache(pictures, picture_run):
     """A cache with a head and early checkpoints' logits."""
-    import embedkit
-
     return embedkit.extract(pictures, picture_run, picture_run.parent / "erm.h5", attributes=["tint"]).path
 
 

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import sys
 from importlib import import_module
 
@@ -43,7 +42,6 @@ def make_app() -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(
             errors="replace"

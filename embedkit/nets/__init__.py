@@ -1,1 +1,6 @@
 """All that needs a backbone."""
+
+import os
+
+# The Hugging Face client reads this when it is first imported.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -8,7 +8,7 @@ from PIL import Image
 from embedkit.core.streams import stream
 from embedkit.store.files import replacing
 
-SIZE, DIGIT_SIZE, PATCH_SIZE = 64, 56, 160
+SIZE, DIGIT_SIZE, PATCH_SIZE = 80, 72, 160
 CLASSES = {"round": (0, 6, 8), "straight": (1, 4, 7)}
 BACKGROUNDS = ("temple", "flower")
 # Rows per class, and the share of them on the other class's background. No handwritten digit is used twice.
@@ -42,6 +42,7 @@ def _picture(digit: np.ndarray, photograph: np.ndarray, rng: np.random.Generator
     ink = Image.fromarray((digit * 255 / 16).astype(np.uint8)).resize(
         (DIGIT_SIZE, DIGIT_SIZE), Image.Resampling.BICUBIC
     )
+    picture = picture.point(lambda value: value // 2)  # white ink must show on the sky too
     margin = (SIZE - DIGIT_SIZE) // 2
     picture.paste("white", (margin, margin), ink)
     return picture
