@@ -130,7 +130,11 @@ def verbs(bench: Bench) -> None:
             lambda: embedkit.annotate(cache, 20, out / "todo.csv"),
         ),
         (["probe", cache], results, lambda: embedkit.probe(cache, output=results)),
-        (["report", results], out / "report.html", lambda: embedkit.report(results, out / "report.html")),
+        (
+            ["report", results],
+            out / "report.html",
+            lambda: embedkit.write_report(results, out / "report.html"),
+        ),
         (
             ["export", results, "--method", "dfr"],
             repaired,

@@ -5,6 +5,7 @@ from typer import Argument, Exit, Option
 
 import embedkit
 from embedkit.cli.shared import (
+    Ray,
     backbone_options,
     compute_options,
     data_options,
@@ -49,6 +50,7 @@ def command(
         str, Option("--output", "-o", help="The folder of tables, plots and jobs.")
     ] = "reproduced",
     json: Annotated[bool, Option("--json", help="Print a dry run as one JSON document.")] = False,
+    ray: Ray = None,
 ) -> None:
     """Make a table or figure of the papers, on their benchmarks or on your data."""
     from embedkit.report.outlook import outlook_view
@@ -68,6 +70,7 @@ def command(
         data_folder=data_folder,
         reading=reading,
         dry_run=dry_run,
+        ray=ray,
         epochs=epochs,
         **model,
         **compute,

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from embedkit.errors import EmbedkitError
-from embedkit.nets.options import BackboneSpec
+from embedkit.nets.options import ONLY_FOR, BackboneSpec
 from embedkit.store.digests import fingerprint
 from embedkit.store.pictures import open_picture
 
@@ -19,7 +19,6 @@ Batch = dict[str, torch.Tensor]
 T = TypeVar("T")
 U = TypeVar("U")
 
-PICTURE_OPTIONS = ("image_size", "resize", "squash", "interpolation", "mean", "std")
 CROP_AREA, CROP_ASPECT = (0.7, 1.0), (3 / 4, 4 / 3)
 # A tokenizer needs memory for the whole text, and what lies this far out is cut off anyway.
 CHARACTERS_PER_TOKEN = 100
@@ -41,7 +40,7 @@ class PictureSteps:
     floor_crop: bool = False  # transformers rounds an odd margin down; torchvision to even
 
     def overridden(self, spec: BackboneSpec) -> "PictureSteps":
-        _refuse(spec, ("max_length",), "texts")
+        _refuse(spec, "text")
         crop = (spec.image_size,) * 2 if spec.image_size else self.crop
         in_step = (self.resize[0] * crop[0] // self.crop[0], self.resize[1] * crop[1] // self.crop[1])
         resize = (spec.resize, spec.resize) if spec.resize else in_step
@@ -118,7 +117,7 @@ class TextSteps:
     max_length: int
 
     def overridden(self, spec: BackboneSpec) -> "TextSteps":
-        _refuse(spec, PICTURE_OPTIONS, "pictures")
+        _refuse(spec, "picture")
         return replace(self, max_length=spec.max_length or self.max_length)
 
     def describe(self) -> dict[str, Any]:
@@ -161,11 +160,11 @@ class TextSteps:
         return batch
 
 
-def _refuse(spec: BackboneSpec, options: Iterable[str], kind: str) -> None:
-    for name in options:
+def _refuse(spec: BackboneSpec, kind: str) -> None:
+    for name in ONLY_FOR[kind]:
         if getattr(spec, name) is not None:
             raise EmbedkitError(
-                f"--{name.replace('_', '-')} is for {kind}, which {spec.name} does not take. Leave it out."
+                f"--{name.replace('_', '-')} is for {kind}s, which {spec.name} does not take. Leave it out."
             )
 
 

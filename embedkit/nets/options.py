@@ -13,6 +13,10 @@ PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 POOLINGS = ("cls", "mean", "max", "last", "pooler")
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos")
 AUGMENTATIONS = ("crop-flip", "crop", "none")
+ONLY_FOR = {
+    "picture": ("image_size", "resize", "squash", "interpolation", "mean", "std"),
+    "text": ("max_length",),
+}
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ def reproduce(
     data_folder: str | Path = "data",
     reading: Data | None = None,
     dry_run: bool = False,
+    ray: str | None = None,
     **options: Any,
 ) -> Any:
     """Run a recipe's jobs under `output`, and return its `Comparison`. A dry run returns a dict of what it takes.
@@ -40,6 +41,7 @@ def reproduce(
     `data` is one DATA or a list; by default the recipe's benchmarks are looked for in `data_folder`. `reading`
     is a `Data` whose options apply to all of them. `datasets`, `rows` and `seeds` narrow the run.
     A backbone is NAME, ROW=NAME or DATASET=NAME. `options` are those of `train`, such as `epochs` or `device`.
+    `ray` is "local", "auto" or a cluster's address, to share the jobs among Ray's workers.
     """
     found, output = read_recipe(recipe), Path(output).expanduser()
     reading = replace(reading or Data(""), **({"attributes": attributes} if attributes else {}))  # type: ignore[arg-type]
@@ -52,7 +54,7 @@ def reproduce(
     plan = make_plan(found, _present(wanted, insist=named), choices)
     for dataset in plan.datasets if plan.cells else ():
         dataset.require_usable()
-    comparison = gather(plan, run_jobs(plan, output / "jobs"))
+    comparison = gather(plan, run_jobs(plan, output / "jobs", ray))
     if not any(block.ran for block in comparison.blocks):
         raise EmbedkitError(f"Nothing of {found.name} could be run. " + "".join(comparison.failures[:1]))
     others = [dataset.name for dataset in plan.datasets if dataset.name not in found.datasets]

@@ -1,8 +1,9 @@
 """Running a plan's jobs. What is finished, with the same inputs, is left alone."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from embedkit.core.groups import groups_of
 from embedkit.core.partition import Partition
 from embedkit.core.result import Result
 from embedkit.errors import EmbedkitError
+from embedkit.nets.cluster import ray_workers
 from embedkit.progress import log
 from embedkit.runs.extract import extract
 from embedkit.runs.probe import partition_of, probe
@@ -50,17 +52,27 @@ def finished_run(folder: Path) -> Run | None:
     return run if is_run(folder) and (run := open_run(folder)).finished else None
 
 
-def run_jobs(plan: Plan, folder: Path) -> Done:
-    done, jobs = Done(), plan.jobs()
-    for number, (model, probes) in enumerate(jobs, 1):
-        title = f"{model.dataset.title}, {model.title}"
-        log.info("[%d/%d] %s", number, len(jobs), title)
-        with done.attempt(title):
-            cache = _prepare(model, bool(probes), plan, folder, done)
-            for job in probes:
-                assert cache
-                with done.attempt(title):
-                    done.outcomes[job.key] = _outcome(job, cache, plan, folder)
+def run_jobs(plan: Plan, folder: Path, ray: str | None = None) -> Done:
+    """Run each model with its probes: one after another, or side by side on Ray's workers."""
+    jobs, done = plan.jobs(), Done()
+    calls = [(f"{number}/{len(jobs)}", *job, plan, folder) for number, job in enumerate(jobs, 1)]
+    with ray_workers(ray, plan.choices.compute.device) if ray else nullcontext() as workers:
+        for part in workers.each(_run_model, calls) if workers else starmap(_run_model, calls):
+            done.runs.update(part.runs)
+            done.outcomes.update(part.outcomes)
+            done.failures.extend(part.failures)
+    return done
+
+
+def _run_model(place: str, model: Model, probes: list[Probe], plan: Plan, folder: Path) -> Done:
+    done, title = Done(), f"{model.dataset.title}, {model.title}"
+    log.info("[%s] %s", place, title)
+    with done.attempt(title):
+        cache = _prepare(model, bool(probes), plan, folder, done)
+        for job in probes:
+            assert cache
+            with done.attempt(title):
+                done.outcomes[job.key] = _outcome(job, cache, plan, folder)
     return done
 
 

@@ -12,16 +12,11 @@ from embedkit.catalog.protocol import WEIGHTS, method_settings, usual_backbone, 
 from embedkit.core.ablations import Ablation
 from embedkit.core.task import Method
 from embedkit.errors import EmbedkitError, require_choice
-from embedkit.nets.options import BackboneSpec, Compute, Training, share_out
+from embedkit.nets.options import ONLY_FOR, BackboneSpec, Compute, Training, share_out
 from embedkit.runs.reproduce.datasets import Dataset, slug
 from embedkit.store.digests import fingerprint, paths_digest
 from embedkit.store.recipes import Line, Recipe, Row
 from embedkit.store.typed import build, located
-
-ONLY_FOR = {
-    "picture": ("image_size", "resize", "squash", "interpolation", "mean", "std"),
-    "text": ("max_length",),
-}
 
 
 @dataclass(frozen=True)
