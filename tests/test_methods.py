@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from embedkit import EmbedkitError
+from embedkit import EmbedkitError, Fit
 from embedkit.catalog.methods import METHODS
 from embedkit.core.head import Head, log_softmax
 from embedkit.core.partition import make_partition
 from embedkit.core.pick import dropout_log_probabilities, kl_divergence, total_variation
-from embedkit.core.result import make_task, run_method
+from embedkit.core.result import evaluate, make_task, run_method
 from embedkit.core.rows import Categorical
 from tests.makers import shortcut_features
 
@@ -67,6 +67,17 @@ def test_a_larger_grid_changes_no_existing_candidate():
     best = run("self", features)
     alone = run("self", features, sizes=best.settings["n"], rates=best.settings["rate"])
     np.testing.assert_allclose(alone.head.weight, best.head.weight, atol=1e-5)
+
+
+def test_a_mostly_wrong_head_is_not_chosen_for_a_few_lucky_rows():
+    features = shortcut_features()
+    task = make_task(METHODS["erm"], features, make_partition(features.rows, 1), 1)
+    shortcut = Head(np.outer([-1, 1], np.eye(16)[-1]), np.zeros(2))
+    backwards = Head(-np.eye(2, 16) + 2 * np.eye(2, 16, 4), np.zeros(2))
+    tune = task.partition.tune
+    scores = [evaluate(head, features, tune, tune) for head in (shortcut, backwards)]
+    assert scores[0].worst_group_accuracy < scores[1].worst_group_accuracy < scores[1].mean_accuracy < 0.3
+    assert task.choose([Fit(backwards), Fit(shortcut)]).head is shortcut
 
 
 def test_dfr_equals_liblinear_where_val_is_balanced_already():

@@ -16,6 +16,7 @@ from embedkit.core.streams import stream
 from embedkit.errors import EmbedkitError, require_choice, some
 
 CHOOSERS = ("auto", "worst-group", "worst-class", "inferred")
+FAR_BELOW_CHANCE = 0.75
 
 
 class Unsuited(EmbedkitError):
@@ -158,7 +159,10 @@ class Task:
         candidates = _finite(candidates)
         truth = groups.classes[groups.members.max(axis=0)]
         logits = stacked_logits([fit.head for fit in candidates], self.features, rows)
-        scores = np.array([worst_group_accuracy(hits, groups) for hits in logits.argmax(axis=2) == truth])
+        correct = logits.argmax(axis=2) == truth
+        scores = np.array([worst_group_accuracy(hits, groups) for hits in correct])
+        # Where every sound head misses a tiny group, one that is mostly wrong could win by a lucky row.
+        scores -= correct.mean(axis=1) < FAR_BELOW_CHANCE / self.classes
         best = candidates[np.flatnonzero(scores == scores.max())[-1 if last_wins else 0]]
         return replace(best, settings={**best.settings, "chosen_by": way})
 

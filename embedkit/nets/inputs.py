@@ -86,7 +86,7 @@ class PictureSteps:
         """A random crop of 70–100% of the area at an aspect of 3/4 to 4/3, mirrored half of the time."""
         picture = open_picture(path, 2 * max(self.resize))
         areas = rng.uniform(*CROP_AREA, 10) * picture.width * picture.height
-        aspects = np.exp(rng.uniform(*np.log(CROP_ASPECT), 10))
+        aspects = np.exp(rng.uniform(np.log(CROP_ASPECT[0]), np.log(CROP_ASPECT[1]), 10))
         fitting = (
             (w, h) for w, h in zip((areas * aspects) ** 0.5, (areas / aspects) ** 0.5, strict=True)
             if w <= picture.width and h <= picture.height

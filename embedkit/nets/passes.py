@@ -34,7 +34,7 @@ class Job:
 
 def run_job(embedder: Embedder, job: Job, advance: Callable[[int], None]) -> dict[bytes, str]:
     """Write the job's shards. Returns why some inputs gave nothing, by digest."""
-    failed = {}
+    failed: dict[bytes, str] = {}
     for batches in _gathered(embedder.embed(job.inputs, job.wanted), advance):
         failed |= {job.digests[row]: why for batch in batches for row, why in batch.unreadable.items()}
         if not (batches := [batch for batch in batches if len(batch.rows)]):

@@ -52,7 +52,8 @@ class RayRunner(Runner):
         )
         size = 1 << (size.bit_length() - 1)  # so that parts hold whole batches
         parts = (job.part(start, start + size) for start in range(0, len(job.digests), size))
-        order, failed = self._order(weights), {}
+        order = self._order(weights)
+        failed: dict[bytes, str] = {}
         job.folder.mkdir(parents=True, exist_ok=True)
         calls = [(order, tuning, part, uuid.uuid4().hex) for part in parts if part.wanted.any()]
         for count, faults in self.workers.each(_run, calls):

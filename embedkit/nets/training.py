@@ -104,7 +104,7 @@ class Trainer:
         self.per_epoch = -(-len(self.rows) // settings.batch_size)
         self.steps = settings.epochs * self.per_epoch
         self.precision = _precision(compute.precision, team.device)
-        self.net = backbone.logits_net().to(team.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.net = backbone.logits_net().to(team.device).to(memory_format=torch.channels_last)
         self.optimizer = _optimizer(self.net, settings)
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "float16")
         self.loss = torch.zeros((), device=team.device)  # summed over this epoch's steps
@@ -112,7 +112,7 @@ class Trainer:
     def train(self, run: Run) -> None:
         step = self._resume(run.state) if run.state.exists() else 0
         history = run.history()[: step // self.per_epoch]
-        model = self.net
+        model: torch.nn.Module = self.net
         if self.team.size > 1:
             model = torch.nn.parallel.DistributedDataParallel(self.net, find_unused_parameters=True)
         saved = time.monotonic()
@@ -134,7 +134,7 @@ class Trainer:
                     _write(run.state, self._state(step))
                     saved = time.monotonic()
         if self.team.leads:
-            self.net.to("cpu", memory_format=torch.contiguous_format)
+            self.net.cpu().to(memory_format=torch.contiguous_format)
             with replacing(run.model) as temporary:
                 save_backbone(self.backbone, self.manifest.rows.classes, temporary)
             run.state.unlink(missing_ok=True)
@@ -157,7 +157,8 @@ class Trainer:
     def _prepare(self, batch: tuple[int, np.ndarray]) -> list[tuple[Batch, Batch]]:
         """This process's share of a batch, in pieces: the inputs, and the labels with their weight in the loss."""
         step, rows = batch
-        steps, inputs, settings = self.backbone.steps, self.manifest.inputs, self.settings
+        steps: Any = self.backbone.steps
+        inputs, settings = self.manifest.inputs, self.settings
         places = np.arange(len(rows))[self.team.rank :: self.team.size]
         pieces = [np.arange(len(places))]
         prepared: list[Any]

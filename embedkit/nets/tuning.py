@@ -46,7 +46,7 @@ def build_net(backbone: Backbone, tuning: Tuning, sample: Batch, device: torch.d
     if not tuning.autocast:
         net.input_type = getattr(torch, tuning.precision)
         net.model.to(net.input_type)
-    return net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return net.to(memory_format=torch.channels_last)
 
 
 @torch.no_grad()

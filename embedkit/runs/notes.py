@@ -33,4 +33,6 @@ def notes_on(features: Features, results: Sequence[Result], grouped_by: Sequence
         notes += [f"{result.method}: {note}" for note in result.notes]
         if (worst := result.test.worst_group).accuracy < COLLAPSED_BELOW:
             notes.append(f"{result.method} collapses: under {COLLAPSED_BELOW:.0%} right on [{worst.name}].")
+        elif result.test.mean_accuracy < 1 / len(rows.classes):
+            notes.append(f"{result.method} collapses: its mean accuracy is below chance.")
     return tuple(dict.fromkeys(notes))

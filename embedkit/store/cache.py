@@ -95,8 +95,8 @@ class Description:
             **{f"early_logits/{i}": logits.astype(FLOAT) for i, logits in enumerate(early.values())},
             "input_digests": self.digests,
             "roles": self.roles,
-            "head/weight": self.head and self.head.weight,
-            "head/bias": self.head and self.head.bias,
+            "head/weight": self.head.weight if self.head else None,
+            "head/bias": self.head.bias if self.head else None,
         }
         return {name: array for name, array in arrays.items() if array is not None}
 

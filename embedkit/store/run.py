@@ -97,7 +97,9 @@ def place_rows(run: Run, manifest: Manifest, digests: np.ndarray) -> tuple[Manif
         rows = replace(rows, splits=np.where(found >= 0, splits[places], rows.splits))
     before = np.where(found >= 0, roles[places], test)
     fresh = make_partition(rows, run.record["settings"]["seed"]).roles(len(rows))
-    leaks = [row for row in np.flatnonzero((before == erm) & (fresh == test)) if any(manifest.inputs[row])]
+    leaks = [
+        row for row in np.flatnonzero((before == erm) & (fresh == test)).tolist() if any(manifest.inputs[row])
+    ]
     if leaks and not manifest.allow_overlap:
         raise EmbedkitError(
             f"{manifest.where(leaks[0])}: this test input trained {run.folder} ({len(leaks):,} such rows in all). "
