@@ -2,6 +2,10 @@
 
 import csv
 import json
+import os
+import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -101,6 +105,29 @@ def test_a_sentence_transformers_model_is_mean_pooled_to_unit_length(texts, tmp_
         for line in lines_of(texts)
     ]
     assert_same(extracted(texts, f"hf:{name}", tmp_path), torch.nn.functional.normalize(torch.stack(means)))
+
+
+@pytest.mark.hub
+def test_downloaded_weights_need_no_network(few, tmp_path):
+    expected = extracted(few, "timm:resnet18.tv_in1k", tmp_path).values[:]
+    command = [
+        sys.executable,
+        "-m",
+        "embedkit",
+        "extract",
+        few,
+        "-b",
+        "timm:resnet18.tv_in1k",
+        "--precision",
+        "float32",
+        "--device",
+        "cpu",
+    ]
+    with socket.socket() as deaf:  # bound but not listening, so it refuses every connection
+        deaf.bind(("127.0.0.1", 0))
+        nowhere = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
+        subprocess.run([*command, "-o", tmp_path / "offline.h5"], env=os.environ | nowhere, check=True)
+    np.testing.assert_allclose(embedkit.open_cache(tmp_path / "offline.h5").values[:], expected, atol=1e-5)
 
 
 def vision_folder(folder, kind):

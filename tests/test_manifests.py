@@ -221,7 +221,7 @@ def touch(root, *names):
 
 
 def test_class_folders_pass_over_what_systems_drop_there(tmp_path):
-    touch(tmp_path, "cat/1.JPG", "cat/more/2.png", "dog/3.webp", "README.md", "dog/notes.json")
+    touch(tmp_path, "cat/1.JPG", "cat/more/2.png", "dog/3.webp", "README.md", "dog/notes.json", "dog/LICENSE")
     touch(
         tmp_path,
         ".DS_Store",

@@ -7,16 +7,17 @@ from pathlib import Path
 from embedkit.errors import EmbedkitError, some
 from embedkit.progress import log
 from embedkit.store.manifest import SPLIT_CODES
+from embedkit.store.pictures import has_picture_header
 from embedkit.store.table import Table
 
-PICTURE_SUFFIX = re.compile(r"|\.(jpe?g|jpe|jfif|jp2|png|webp|avif|tiff?|bmp|gif|p[pg]m|heic)", re.IGNORECASE)
+PICTURE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|jp2|png|webp|avif|tiff?|bmp|gif|p[pg]m|heic)", re.IGNORECASE)
 SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 
 
 def read_class_folders(root: Path, encoding: str, labelled: bool = True) -> Table:
     """Without `labelled`, files at any depth count, and the subfolders' names mean nothing."""
     paths = [path for path in _files(root) if "/" in path or not labelled]
-    pictures = [path for path in paths if PICTURE_SUFFIX.fullmatch(Path(path).suffix)]
+    pictures = [path for path in paths if _is_picture(root / path)]
     texts = [path for path in paths if path.lower().endswith(".txt")]
     kept = texts if len(texts) > 2 * len(pictures) else pictures
     if not kept and not labelled:
@@ -56,6 +57,11 @@ def _files(root: Path) -> list[str]:
         inside = Path(folder).relative_to(root)
         found += [(inside / name).as_posix() for name in names if _is_users(name)]
     return sorted(found)
+
+
+def _is_picture(path: Path) -> bool:
+    """By its extension, so that a damaged picture is reported later; by its content if it has none."""
+    return bool(PICTURE_SUFFIX.fullmatch(path.suffix)) if path.suffix else has_picture_header(path)
 
 
 def _is_users(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Picture files, as a person sees them."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -38,6 +39,16 @@ def open_picture(path: str, at_least: int | None = None) -> Image.Image:
         raise Unreadable("not a picture in a known format") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
+
+
+def has_picture_header(path: Path) -> bool:
+    try:
+        Image.open(path, formats=FORMATS).close()
+    except Image.UnidentifiedImageError:
+        return False
+    except Image.DecompressionBombError:
+        pass  # a picture all the same, which `open_picture` will refuse by name
+    return True
 
 
 def _as_rgb(picture: Image.Image) -> Image.Image:
