@@ -69,6 +69,13 @@ def test_each_kind_of_file_gives_the_models_logits_in_its_class_order(name, few,
     assert cache.about.rows.labels.codes[:2].tolist() == [1, 0]
 
 
+def test_the_preprocessing_that_is_assumed_is_stated(few, tmp_path, caplog):
+    torch.save(own_model().state_dict(), tmp_path / "x.pt")
+    with caplog.at_level("INFO", "embedkit"):
+        extract(few, tmp_path / "x.pt", head=False)
+    assert "shorter side to 168 (bicubic), crop 160×160" in caplog.text
+
+
 def test_further_files_serve_as_early_checkpoints(few, tmp_path):
     for seed in range(3):
         torch.save(own_model(seed).state_dict(), tmp_path / f"{seed}.pt")

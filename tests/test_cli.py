@@ -9,6 +9,8 @@ import typer
 
 import embedkit
 from embedkit.cli import make_app
+from embedkit.core.head import Head
+from embedkit.store.cache import Description, write_cache
 from tests.makers import shortcut_features, write_csv
 
 FEATURES = shortcut_features()
@@ -57,7 +59,10 @@ def imported(cli, tmp_path):
 def test_probe_json_is_one_document_whose_figures_follow_from_the_saved_heads(imported, cli):
     imported()
     status, output, _ = cli("probe", "x.h5", "-m", "linear", "-m", "dfr", "--seeds", "1,2", "--json")
-    entries, saved = json.loads(output)["results"], pq.read_table("results/x/results.parquet").to_pylist()
+    entries, saved = (
+        json.loads(output)["results"],
+        pq.read_table("results/x-linear-dfr/results.parquet").to_pylist(),
+    )
     assert (status, [(entry["method"], entry["seed"]) for entry in entries]) == (
         0,
         [("linear", 1), ("linear", 2), ("dfr", 1), ("dfr", 2)],
@@ -80,6 +85,23 @@ def test_probe_json_is_one_document_whose_figures_follow_from_the_saved_heads(im
         assert entry["test"]["mean_accuracy"] == pytest.approx(right.mean())
 
 
+def test_a_look_at_one_method_leaves_the_comparisons_results(imported, cli):
+    imported()
+    for options in (["--seeds", 1, "--no-recommend"], ["-m", "retrain"]):
+        assert cli("probe", "x.h5", *options)[0] == 0
+    assert "dfr" in embedkit.read_results("results/x").methods
+
+
+def test_a_head_far_below_chance_raises_the_question_of_class_order(tmp_path):
+    backwards = Head(-np.eye(2, 16), np.zeros(2))
+    about = Description(FEATURES.rows, 16, {"backbone": "made up"}, head=backwards)
+    cache = write_cache(tmp_path / "x.h5", about, [(np.arange(600), FEATURES.values)])
+    assert (
+        "erm: mean accuracy is below chance. Check --classes and the preprocessing."
+        in embedkit.probe(cache, ["erm"]).notes
+    )
+
+
 def test_linear_has_mehtas_seeds(imported):
     imported()
     assert [result.seed for result in embedkit.probe("x.h5", ["linear"]).results] == [0, 100, 200]
@@ -90,7 +112,7 @@ def test_with_no_attribute_it_reports_by_class_and_says_so(imported, cli):
     status, output, _ = cli("probe", "x.h5", "--seeds", 1, "--no-recommend")
     assert status == 0
     assert "the groups are the classes" in output
-    assert "Left out, for want of a head or labels: erm, dfr-sgd, dfr" in output
+    assert "Left out, for want of a head, early checkpoints or labels: erm, dfr-sgd, dfr" in output
     assert "--attribute" in cli("probe", "x.h5", "-m", "dfr")[2]
 
 
@@ -101,7 +123,7 @@ def test_with_no_attribute_it_reports_by_class_and_says_so(imported, cli):
 def test_a_group_missing_from_a_split_is_named(split, words, imported, cli):
     imported(lambda lines: [[*line[:2], "train"] if line == ["c0", "yes", split] else line for line in lines])
     assert words in cli("probe", "x.h5", "-m", "dfr")[1]
-    assert embedkit.read_results("results/x").results[0].test.worst_group_accuracy > 0
+    assert embedkit.read_results("results/x-dfr").results[0].test.worst_group_accuracy > 0
 
 
 def test_a_collapse_is_remarked(imported, cli):
@@ -112,8 +134,8 @@ def test_a_collapse_is_remarked(imported, cli):
         ]
 
     imported(perfectly_correlated_in_train)
-    assert "linear collapses: under 5% right on [" in cli("probe", "x.h5", "-m", "linear")[1]
-    assert "collapses" not in cli("probe", "x.h5", "-m", "dfr")[1]
+    assert "linear: collapsed, with under 5% right on [" in cli("probe", "x.h5", "-m", "linear")[1]
+    assert "collapsed" not in cli("probe", "x.h5", "-m", "dfr")[1]
 
 
 def test_names_that_look_like_markup_stay_text(imported, cli):
@@ -150,6 +172,7 @@ def test_inspect_counts_the_same_for_data_and_cache(imported, cli):
         ("extract m.csv -b timm:resnet18 -o y.h5", "no column 'path' or 'text'"),
         ("extract m.csv -b timm:resnet18 -o y.h5 --precision half", "Unknown precision"),
         ("import x.npy m.csv -o x.npy", "left as it is"),
+        ("report x.h5", "Give the folder that `embedkit probe` wrote, such as results/x"),
         ("list everything", "backbones"),
     ],
 )

@@ -218,7 +218,7 @@ def test_caches_are_compared_on_val(cli, cache, tmp_path):
     document = json.loads(printed)
     assert status == 0 and document["best"] == "a" and document["gain"]["interval"][0] > 0.2
     assert [result["cache"] for result in document["results"]] == ["blind", "a"]
-    assert embedkit.read_results(tmp_path / "results" / "blind").methods == ["dfr"]
+    assert embedkit.read_results(tmp_path / "results" / "dfr" / "blind").methods == ["dfr"]
     assert "Best on val: a." in cli("probe", cache.path, blind, "-m", "erm,retrain", "--seeds", 1)[1]
     with pytest.raises(EmbedkitError, match="cannot be compared"):
         embedkit.compare(

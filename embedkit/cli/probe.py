@@ -44,7 +44,12 @@ def command(
     choose_by: Annotated[str, Option(help="auto, worst-group, worst-class or inferred.")] = "auto",
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
     output: Annotated[
-        str | None, Option("--output", "-o", help="The results folder. By default results/NAME.")
+        str | None,
+        Option(
+            "--output",
+            "-o",
+            help="The results folder. By default results/NAME, or with -m results/NAME-METHOD.",
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -64,13 +69,15 @@ def command(
         "choose_by": choose_by,
         "device": device,
     }
+    # A quick look at one method must not replace the results of a whole comparison.
+    named = list(dict.fromkeys(options["methods"]))
     found: Results | Comparison
     if len(caches) == 1:
-        output = output or str(Path("results", Path(caches[0]).stem))
+        output = output or str(Path("results", "-".join([Path(caches[0]).stem, *named])))
         found = results = embedkit.probe(caches[0], output=output, **options)
         view, gated = results_view(results), [results]
     else:
-        output = output or "results"
+        output = output or str(Path("results", "-".join(named)))
         found = comparison = embedkit.compare(caches, output=output, **options)
         view = comparison_view(comparison)
         gated = [part for name, part in comparison.results.items() if comparison.best in (name, None)]

@@ -22,6 +22,7 @@ from embedkit.nets.tuning import Tuning, tune
 from embedkit.progress import log, progress
 from embedkit.store.digests import fingerprint
 from embedkit.store.manifest import Manifest
+from embedkit.store.provenance import steps_in_words
 from embedkit.store.run import Run
 
 
@@ -95,6 +96,13 @@ class Extractor:
             "sources": [str(path.absolute()) for path in (*backbone.sources, *self.early_files.values())],
             "fingerprint": self.final.fingerprint(compute),
         }
+        if spec.checkpoint:
+            log.info(
+                "A checkpoint does not record its preprocessing. Taking it as %s: %s. If the model was trained "
+                "otherwise, see --image-size and the options beside it.",
+                backbone.name,
+                steps_in_words(self.provenance["preprocessing"]),
+            )
         if isinstance(backbone.steps, TextSteps):
             self.provenance["truncated"] = warn_of_cut_texts(backbone, manifest, " (see --max-length)")
         # A bad early file should stop the job before the long pass, not after it.

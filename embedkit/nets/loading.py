@@ -11,6 +11,7 @@ from embedkit.nets.backbone import Backbone
 from embedkit.nets.checkpoints import load_checkpoint
 from embedkit.nets.options import BackboneSpec
 from embedkit.store.manifest import Manifest
+from embedkit.store.results import FILE_NAME as RESULTS_FILE
 from embedkit.store.run import is_run, open_run
 
 LIBRARIES = {"timm": "timm", "torchvision": "torchvision", "hf": "transformers"}
@@ -66,6 +67,12 @@ def _locate(name: str) -> tuple[str, str]:
                 f"The training in {name} is unfinished. Repeat the `embedkit train` command; it resumes."
             )
         folder = run.model
+    if (folder / RESULTS_FILE).is_file():
+        raise EmbedkitError(
+            f"{name} holds results, not a model. Make one with `embedkit export {name} -o FOLDER`."
+        )
+    if not folder.exists() and name.startswith(("/", ".", "~")):
+        raise EmbedkitError(f"There is no model folder {name}. Check the path.")
     if not (folder / "config.json").is_file():
         raise EmbedkitError(
             f"Unknown backbone {name!r}. Write timm:NAME, torchvision:NAME or hf:REPOSITORY, or name a model folder "

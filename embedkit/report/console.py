@@ -14,6 +14,7 @@ from embedkit.core.result import Result
 from embedkit.core.rows import SPLITS
 from embedkit.report import verdict
 from embedkit.report.figures import over_seeds, percent, summary_cells
+from embedkit.store.provenance import steps_in_words
 from embedkit.store.results import Comparison, Results
 
 MOST_GROUP_COLUMNS = 6
@@ -39,7 +40,9 @@ def results_view(results: Results) -> RenderableType:
     headings = ["method", "worst group", "mean", "train-weighted", "class\nlabels", "attribute\nlabels"]
     notes = list(results.notes)
     if results.skipped:
-        notes.append(f"Left out, for want of a head or labels: {', '.join(results.skipped)}.")
+        notes.append(
+            f"Left out, for want of a head, early checkpoints or labels: {', '.join(results.skipped)}."
+        )
     return Group(
         Text(title, "bold"),
         table(headings, lines),
@@ -152,9 +155,7 @@ def inspection_view(facts: Mapping[str, Any]) -> RenderableType:
     lines = [[group["name"], *(f"{group[split]:,}" for split in SPLITS)] for group in facts["groups"]]
     lines.append(["all rows", *(f"{facts['splits'][split]:,}" for split in SPLITS)])
     kind = (
-        f"features of width {facts['width']:,}"
-        if facts["type"] == "cache"
-        else f"{facts['inputs'] or 'row'}s"
+        f"rows of {facts['width']:,} features" if facts["type"] == "cache" else f"{facts['inputs'] or 'row'}s"
     )
     title = Text(f"{facts['source']}: {facts['rows']:,} {kind}, {len(facts['classes']):,} classes", "bold")
     counts = table(["group" if facts["attributes"] else "class", *SPLITS], lines)
@@ -166,6 +167,8 @@ def _remarks(facts: Mapping[str, Any]) -> Iterable[str]:
     if provenance:
         tuning = provenance.get("tuning")
         yield f"Backbone: {provenance['backbone']}" + (f", run in {tuning['precision']}" if tuning else "")
+        if steps := provenance.get("preprocessing"):
+            yield f"Preprocessing: {steps_in_words(steps)}."
         early = ", ".join(facts["early_checkpoints"]) or "none"
         yield f"The model's head: {'stored' if facts['head'] else 'none'}. Early checkpoints: {early}."
     if (seed := facts.get("split_seed", provenance.get("split_seed"))) is not None:
@@ -177,7 +180,7 @@ def _remarks(facts: Mapping[str, Any]) -> Iterable[str]:
         (facts["without_attribute"], "rows have no attribute."),
         (
             facts.get("missing_pictures"),
-            f"pictures are missing, such as {facts.get('first_missing_picture')}.",
+            f"pictures are missing, such as {facts.get('first_missing_picture')}. If they are elsewhere, give --root.",
         ),
         (provenance.get("truncated"), "texts were cut to the model's length."),
         (

@@ -68,6 +68,10 @@ def export(
     model = _as_extracted(spec, provenance)
     if output.resolve() in [source.resolve() for source in model.sources]:
         raise EmbedkitError(f"{output} is the model that these results come from. Choose another -o.")
+    if (own := model.head()) and np.array_equal(own.weight, result.head.weight):
+        log.warning(
+            "The head of %s is the model's own, so this export is the model unchanged.", result.method
+        )
     model = with_head(model, result.head)
     with exporting_to(output) as folder:
         save_backbone(model, results.classes, folder)

@@ -29,10 +29,25 @@ def notes_on(features: Features, results: Sequence[Result], grouped_by: Sequence
         )
     if few := [f"[{group.name}]" for group in scores.groups if group.count < FEW_TEST_ROWS]:
         notes.append(f"Fewer than {FEW_TEST_ROWS} test rows, so mind the interval: {some(few)}.")
-    for result in results:
-        notes += [f"{result.method}: {note}" for note in result.notes]
-        if (worst := result.test.worst_group).accuracy < COLLAPSED_BELOW:
-            notes.append(f"{result.method} collapses: under {COLLAPSED_BELOW:.0%} right on [{worst.name}].")
-        elif result.test.mean_accuracy < 1 / len(rows.classes):
-            notes.append(f"{result.method} collapses: its mean accuracy is below chance.")
-    return tuple(dict.fromkeys(notes))
+    by_method = {result.method: [r for r in results if r.method == result.method] for result in results}
+    said_by: dict[str, list[str]] = {}
+    for name, runs in by_method.items():
+        for note in dict.fromkeys(
+            [*(note for run in runs for note in run.notes), *_collapse(runs, features)]
+        ):
+            said_by.setdefault(note, []).append(name)
+    return (*notes, *(f"{', '.join(names)}: {note}" for note, names in said_by.items()))
+
+
+def _collapse(runs: Sequence[Result], features: Features) -> list[str]:
+    """What went badly wrong for one method, with any of its seeds."""
+    failed = {g.name: g.count for run in runs for g in run.test.groups if g.accuracy < COLLAPSED_BELOW}
+    largest_first = some(f"[{name}]" for name in sorted(failed, key=lambda name: -failed[name]))
+    notes = [f"collapsed, with under {COLLAPSED_BELOW:.0%} right on {largest_first}."] if failed else []
+    if seeds := [run.seed for run in runs if run.test.mean_accuracy < 1 / len(features.rows.classes)]:
+        own = runs[0].head is features.head
+        which = f" with seed {some(seeds)}" if len(seeds) < len(runs) else ""
+        notes.append(
+            f"mean accuracy is below chance{which}." + own * " Check --classes and the preprocessing."
+        )
+    return notes

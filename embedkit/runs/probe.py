@@ -13,7 +13,7 @@ from embedkit.core.decide import Jury, Predictions
 from embedkit.core.partition import Partition, make_partition
 from embedkit.core.result import Features, Result, run_method
 from embedkit.core.task import Method, Unsuited
-from embedkit.errors import EmbedkitError, require_choice
+from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.progress import log, progress
 from embedkit.runs.notes import notes_on
 from embedkit.store.answers import read_answers
@@ -82,6 +82,8 @@ class Probing:
             self.answered = answers.answered
             if not len(self.answered):
                 log.warning("The answers give no unlabelled row a class. Were they saved?")
+            else:
+                log.info("The answers give %d rows a class.", len(self.answered))
         _require_test_rows(cache, self.features)
         self.asked = [methods] if isinstance(methods, str | Method) else methods
         found = [find_method(method) for method in dict.fromkeys(self.asked or COMPARED)]
@@ -168,6 +170,16 @@ class Probing:
             for name in results.methods
             if name not in hearing.heard
         ]
+        groups = hearing.jury.groups
+        thin = [
+            f"[{name}]"
+            for name, count in zip(groups.names, groups.counts(), strict=True)
+            if count < FEWEST_JURORS
+        ]
+        if thin:
+            unheard.append(
+                f"Val has under {FEWEST_JURORS} labelled rows of {some(thin)}, too few to judge them by."
+            )
         return replace(results, recommendation=recommendation, notes=(*results.notes, *unheard))
 
 

@@ -135,7 +135,12 @@ def _plain(value: Any) -> Any:
 
 
 def read_results(folder: str | Path) -> Results:
-    path = Path(folder) if Path(folder).is_file() else Path(folder) / FILE_NAME
+    path = Path(folder) if Path(folder).suffix == ".parquet" else Path(folder) / FILE_NAME
+    if not path.is_file() and Path(folder).is_file():
+        raise EmbedkitError(
+            f"{folder} is a file, not a folder of results. Give the folder that `embedkit probe` wrote, such as "
+            f"results/{Path(folder).stem}."
+        )
     if not path.is_file():
         raise EmbedkitError(
             f"There are no results in {folder}. Make them with `embedkit probe CACHE -o {folder}`."
@@ -161,7 +166,7 @@ def _read_parquet(path: Path) -> Any:
             return file.read()
     except (OSError, ValueError) as error:
         raise EmbedkitError(
-            f"{path} cannot be read ({error}). Delete it and run `embedkit probe` again."
+            f"{path} cannot be read ({error}). Run `embedkit probe` again, with another -o."
         ) from None
 
 
