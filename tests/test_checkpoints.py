@@ -73,7 +73,7 @@ def test_the_preprocessing_that_is_assumed_is_stated(few, tmp_path, caplog):
     torch.save(own_model().state_dict(), tmp_path / "x.pt")
     with caplog.at_level("INFO", "embedkit"):
         extract(few, tmp_path / "x.pt", head=False)
-    assert "shorter side to 168 (bicubic), crop 160×160" in caplog.text
+    assert "shorter side to 168 (bilinear), crop 160×160" in caplog.text
 
 
 def test_further_files_serve_as_early_checkpoints(few, tmp_path):
