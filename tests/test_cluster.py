@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 import embedkit
+from embedkit.nets.cluster import ray_workers
 from tests import makers
 
 pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture
-def cluster(monkeypatch):
+def cluster(monkeypatch, tmp_path):
     assert [name for _, name in socket.if_nameindex() if is_up(name)] == ["lo"], "use `make test-cluster`"
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     from ray.cluster_utils import Cluster
@@ -24,7 +25,20 @@ def cluster(monkeypatch):
     sizes = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 << 20}
     cluster.add_node(include_dashboard=False, **sizes)
     cluster.add_node(**sizes)
-    yield cluster
+
+    def warm_up(name):
+        """Left cold, one worker can finish a whole job while the other still imports torch."""
+        import embedkit.nets.libraries.timm
+        import embedkit.nets.remote  # noqa: F401
+
+        (tmp_path / f"{name}.warm").touch()
+        deadline = time.monotonic() + 300
+        while len(list(tmp_path.glob("*.warm"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    with ray_workers(cluster.address, "cpu") as workers:
+        list(workers.each(warm_up, [("a",), ("b",)]))
+        yield cluster
     cluster.shutdown()
 
 
@@ -43,7 +57,7 @@ def test_a_node_killed_in_mid_run_still_gives_the_local_cache(cluster, picture_r
                 begun, saved = (
                     len(list(tmp_path.glob(f"ray.h5.partial/*/*.{kind}"))) for kind in ("begun", "npz")
                 )
-                if saved and begun - saved == 2:
+                if saved >= 2 and begun - saved == 2:
                     cluster.remove_node(second, allow_graceful=False)
                     return saved
                 time.sleep(0.01)
