@@ -40,6 +40,7 @@ def child(arguments):
     from embedkit.nets import passes, training
 
     passes.SHARD_SECONDS = training.SAVE_EVERY_SECONDS = 0  # as many writes as possible to be caught in
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
     main(arguments)
 
 
