@@ -52,7 +52,7 @@ def assert_same(cache, expected, tolerance=1e-4):
         ("test_resnet", ["fold_batch_norm"]),
         ("test_efficientnet", ["fold_batch_norm"]),
         ("test_vit", ["class_token_only"]),
-        ("test_vit3", []),
+        ("test_vit2", []),
         ("test_convnext", []),
     ],
 )
