@@ -18,7 +18,7 @@ lint: $(VENV)/.installed-dev
 
 # Ray listens on every interface, so it gets a network with nothing but loopback.
 test-cluster: $(VENV)/.installed-dev $(VENV)/.installed-ray
-	unshare -rn sh -c 'ip link set lo up && OMP_NUM_THREADS=1 $(BIN)/pytest -q -m cluster tests/test_cluster.py'
+	unshare -rn sh -c 'ip link set lo up && OMP_NUM_THREADS=1 timeout 1200 $(BIN)/pytest -q -m cluster tests/test_cluster.py'
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

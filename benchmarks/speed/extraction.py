@@ -115,7 +115,7 @@ def pictures(bench: Bench) -> None:
 
 def photos(bench: Bench) -> None:
     heading("12-megapixel JPEGs", *COLUMNS)
-    paths = inputs.picture_paths(bench, 64, (4000, 3000))
+    paths = inputs.picture_paths(bench, 32, (4000, 3000))
     for job, name in (("ResNet-50", "resnet50.tv_in1k"), ("ResNet-18", "resnet18.tv_in1k")):
         backbone = load_backbone(BackboneSpec(inputs.timm_model(bench, name)))
         compare(
