@@ -91,11 +91,12 @@ def test_the_batch_backs_off_when_memory_runs_out(pictures, tiny_resnet):
     assert embedder.most_rows == 4
 
 
-def test_only_long_jobs_are_compiled(pictures, tiny_resnet):
-    backbone = load_backbone(BackboneSpec(str(tiny_resnet), image_size=448))
-    assert [
-        tuning.tune(backbone, paths_of(pictures) * n, Compute("float32"), CPU).compile for n in (20, 2000)
-    ] == [False, True]
+def test_only_long_jobs_in_reduced_precision_are_compiled(pictures, tiny_resnet, monkeypatch):
+    monkeypatch.setattr(tuning, "COMPILE_FROM_FLOP", 1e11)
+    backbone = load_backbone(BackboneSpec(str(tiny_resnet)))
+    jobs = [(20, "bfloat16"), (2000, "float32"), (2000, "bfloat16")]
+    tunings = [tuning.tune(backbone, paths_of(pictures) * n, Compute(kind), CPU) for n, kind in jobs]
+    assert [chosen.compile for chosen in tunings] == [False, False, True]
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")

@@ -33,7 +33,7 @@ def command(
         str | None, Option(help="cls, mean, max, last or pooler, instead of the model's own.")
     ] = None,
     compile: Annotated[
-        bool | None, Option(help="Use torch.compile. By default, for long picture jobs on a CPU.")
+        bool | None, Option(help="Use torch.compile. By default, for long CPU jobs in bfloat16.")
     ] = None,
     skip_unreadable: Annotated[
         bool, Option("--skip-unreadable", help="Leave out pictures that cannot be read.")

@@ -64,7 +64,7 @@ class Compute:
     precision: str = "auto"
     device: str = "auto"
     batch_size: int | None = None
-    compile: bool | None = None  # None: on a CPU, when the job is long enough to repay it
+    compile: bool | None = None  # None: on a CPU in bfloat16, when the job is long enough to repay it
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, PRECISIONS)

@@ -21,7 +21,7 @@ from embedkit.store.pictures import Unreadable
 LEAST_COSINE = 0.999
 SAMPLE_ROWS = 16
 SHORTCUT_TOLERANCE, HEAD_TOLERANCE = 2e-5, 1e-3
-# Compiling takes 15 to 40 s and saves a tenth to a third, so it pays from about 5,000 ResNet-50 pictures.
+# In bfloat16, compiling pays from about 5,000 ResNet-50 pictures. Float32 is near the processor's limit without.
 COMPILE_FROM_FLOP = 4e13
 
 
@@ -75,10 +75,7 @@ def sample_of(backbone: Backbone, inputs: Sequence[Any], count: int, quick: bool
 def tune(backbone: Backbone, inputs: Sequence[Any], compute: Compute, device: torch.device) -> Tuning:
     exact = sample_of(backbone, inputs, SAMPLE_ROWS)
     shortcuts = _sound_shortcuts(backbone, backbone.steps.collate(exact[:2]))
-    compile = compute.compile
-    if compile is None:
-        compile = device.type == "cpu" and _worth_compiling(backbone, exact[0], len(inputs))
-    safe = Tuning(shortcuts=shortcuts, compile=compile)
+    safe = Tuning(shortcuts=shortcuts, compile=bool(compute.compile))
     if compute.precision == "float32":
         return safe
     quick = (
@@ -114,6 +111,8 @@ def tune(backbone: Backbone, inputs: Sequence[Any], compute: Compute, device: to
             backbone.name,
             LEAST_COSINE,
         )
+    if compute.compile is None and device.type == "cpu" and chosen.precision != "float32":
+        return replace(chosen, compile=_worth_compiling(backbone, exact[0], len(inputs)))
     return chosen
 
 
