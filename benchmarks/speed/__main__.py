@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.speed import extraction, scale, sweeps
 from benchmarks.speed.measure import Bench
+from embedkit.errors import EmbedkitError
 from embedkit.nets.devices import find_device
 
 SECTIONS = {
@@ -36,7 +37,10 @@ parser.add_argument(
 options = parser.parse_args()
 if unknown := set(options.sections) - set(SECTIONS):
     parser.error(f"no such section: {', '.join(unknown)}")
-bench = Bench(options.work.absolute(), find_device(options.device), not options.random_weights)
+try:
+    bench = Bench(options.work.absolute(), find_device(options.device), not options.random_weights)
+except EmbedkitError as error:
+    parser.error(str(error))
 machine = (
     torch.cuda.get_device_name() if bench.device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
 )
