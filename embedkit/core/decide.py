@@ -50,7 +50,7 @@ class Jury:
         rows = rows[known.labels.known[rows]]
         grouped_by = tuple(name for name, column in known.attributes.items() if column.known[rows].any())
         rows = rows[known.has_attribute[rows]] if grouped_by else rows
-        groups = groups_of(known) if grouped_by else by_class(known.labels.codes, known.classes)
+        groups = groups_of(known, by_attribute=bool(grouped_by))
         return cls(
             features, partition, rows, groups.take(rows), grouped_by, groups.take(partition.erm).counts()
         )

@@ -37,10 +37,10 @@ def by_class(labels: np.ndarray, names: tuple[str, ...]) -> Groups:
     return Groups(names, np.arange(len(names)), labels[None])
 
 
-def groups_of(rows: Rows) -> Groups:
-    """Every class with every value of each attribute; the classes alone where there is no attribute."""
+def groups_of(rows: Rows, by_attribute: bool = True) -> Groups:
+    """Every class with every value of each attribute; the classes alone where none exists or is wanted."""
     labels = rows.labels.codes
-    if not rows.attributes:
+    if not (by_attribute and rows.attributes):
         return by_class(labels, rows.classes)
     names: list[str] = []
     classes, members = [], []

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.core.groups import by_class, groups_of
+from embedkit.core.groups import groups_of
 from embedkit.core.head import Head, Matrix, stacked_logits
 from embedkit.core.metrics import Scores, score
 from embedkit.core.partition import Partition
@@ -111,8 +111,7 @@ def evaluate(head: Head, features: Features, rows: np.ndarray, train: np.ndarray
     """Score the labelled ones of `rows`: by group, or by class if none of them has an attribute."""
     known = features.rows
     rows = rows[known.labels.known[rows]]
-    grouped = known.has_attribute[rows].any()
-    groups = groups_of(known) if grouped else by_class(known.labels.codes, known.classes)
+    groups = groups_of(known, by_attribute=bool(known.has_attribute[rows].any()))
     return score(correct(head, features, rows), groups.take(rows), groups.take(train).counts())
 
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from embedkit.core.balance import balanced_weights, draw_batches
-from embedkit.core.groups import by_class, groups_of
+from embedkit.core.groups import groups_of
 from embedkit.core.metrics import score
 from embedkit.core.minibatch import rate_factor
 from embedkit.core.partition import Partition
@@ -216,9 +216,7 @@ class Trainer:
         line = f"Epoch {epoch}/{self.settings.epochs}: loss {loss:.3f}"
         if len(self.val):
             rows = self.manifest.rows.take(self.val)
-            groups = (
-                groups_of(rows) if rows.has_attribute.any() else by_class(rows.labels.codes, rows.classes)
-            )
+            groups = groups_of(rows, by_attribute=bool(rows.has_attribute.any()))
             scores = score(self._predict(self.val) == rows.labels.codes, groups)
             record["val"] = asdict(scores)
             worst = scores.worst_group

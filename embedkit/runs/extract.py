@@ -1,6 +1,6 @@
 """`extract`: make a cache, computing only what no earlier run has."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -284,7 +284,7 @@ class _Work:
                 by_group,
             )
         key = provenance["fingerprint"]
-        width = next(_widths(self._outputs(key, digests)))
+        width = next(values.shape[1] for _, values in self._outputs(key, digests))
         about = Description(
             rows, width, provenance, digests, model.head, early, None if roles is None else roles[kept]
         )
@@ -292,7 +292,3 @@ class _Work:
             log.info("%s is up to date.", self.output)
             return self.old
         return write_cache(self.output, about, self._outputs(key, digests))
-
-
-def _widths(outputs: Blocks) -> Iterator[int]:
-    return (values.shape[1] for _, values in outputs)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedkit.core.groups import by_class, groups_of
+from embedkit.core.groups import groups_of
 from embedkit.core.head import softmax, stacked_logits
 from embedkit.core.pick import highest_first
 from embedkit.core.result import Result
@@ -148,7 +148,7 @@ class _Curator:
     def _test_rows(self, group: str) -> tuple[np.ndarray, int]:
         """A group's test rows, and their class."""
         known = self.cache.about.rows
-        groups = groups_of(known) if self.results.grouped_by else by_class(known.labels.codes, known.classes)
+        groups = groups_of(known, by_attribute=bool(self.results.grouped_by))
         if group not in groups.names or known.classes != self.results.classes:
             raise self._relabelled()
         index, test = groups.names.index(group), known.in_split("test")
