@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
+from embedkit.core import l1, lasso
 from embedkit.core.l1 import fit_l1
 
 DFR_CS = (1.0, 0.7, 0.3, 0.1, 0.07, 0.03, 0.01)
@@ -59,6 +60,25 @@ def test_every_subset_and_c_reaches_liblinears_objective(rows, width, classes):
     assert_as_good_as_liblinear(features, labels, classes, subsets, (0.1, 1.0, 0.01, 0.7, 0.03))
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize(("rows", "width"), [(900, 40), (300, 200)])
+def test_the_ways_of_large_problems_reach_it_too(rows, width, classes, monkeypatch):
+    used = set()
+
+    def noting(name, function):
+        return lambda *arguments: used.add(name) or function(*arguments)
+
+    monkeypatch.setattr(l1, "COSTLY_HESSIAN", 0)
+    monkeypatch.setattr(lasso, "FACTOR_FROM", 10)
+    monkeypatch.setattr(lasso, "STEPS_BEFORE_FACTORING", 5)
+    monkeypatch.setattr(lasso, "_admm", noting("factored", lasso._admm))
+    monkeypatch.setattr(np, "block", noting("extended", np.block))
+    features, labels = correlated(rows, width, classes)
+    subsets = [np.random.default_rng(seed).choice(rows, rows // 2, replace=False) for seed in range(3)]
+    assert_as_good_as_liblinear(features, labels, classes, subsets, (0.03, 1.0))
+    assert used == {"factored", "extended"}
+
+
 def test_weights_are_liblinears_sparse_and_split_between_two_classes():
     features, labels = correlated(400, 40)
     labels[:150] = 1  # so that the penalised intercept matters
@@ -70,12 +90,12 @@ def test_weights_are_liblinears_sparse_and_split_between_two_classes():
     np.testing.assert_array_equal(head.weight[0], -head.weight[1])
 
 
-def test_a_fit_repeats_exactly_whatever_other_subsets_come_with_it():
+def test_a_fit_repeats_exactly_whatever_subsets_come_after_it():
     features, labels = correlated(200, 60)
     features.flags.writeable = labels.flags.writeable = False
     [alone] = fit_l1(features, labels, 2, [np.arange(50, 200)], DFR_CS)
-    _, second = fit_l1(features, labels, 2, [np.arange(150), np.arange(50, 200)], DFR_CS)
-    for one, other in zip(alone, second, strict=True):
+    first, _ = fit_l1(features, labels, 2, [np.arange(50, 200), np.arange(150)], DFR_CS)
+    for one, other in zip(alone, first, strict=True):
         np.testing.assert_array_equal(one.logits(features), other.logits(features))
 
 

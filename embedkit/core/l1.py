@@ -4,30 +4,52 @@ Proximal Newton steps on a working set of features, with the duality gap as the 
 Inside, the objective is divided by C, so `penalty` is `1 / C`, and the intercept is a feature of ones.
 """
 
-from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from embedkit.core.head import Head
+from embedkit.core.lasso import lasso_step
+from embedkit.core.threads import side_by_side
 
 GAP = 1e-3  # a fit stops once its objective is within this share of the dual bound
 # When the penalty is much of the objective, the gap overstates the distance to the minimum many times over.
 # So once a step gains less than GAP, the gap may be wider by SLACK × the square of the penalty's share.
 SLACK = 0.06
 NEWTON_STEPS = 200
-FEWEST_LASSO_STEPS, MOST_LASSO_STEPS = 12, 300  # the first few only settle the stiffest directions
-LASSO_PROGRESS = 0.07  # each quadratic model is solved until its residual falls to this share
 GROWTH, SPARE = 1.15, 30  # the working set holds at most GROWTH × the non-zero weights + SPARE
 DAMPING = 1e-5  # outweighs float32 rounding, which could make a singular Hessian indefinite
 FLAT = 0.05  # a row stays out of the Hessian if it adds less than this share of the average row
+# Smaller subsets make calls too short for threads; and all that are fitted at once hold at most so many values.
+THREAD_VALUES, MOST_VALUES = 1 << 21, 1 << 27
+WARM_ROWS_PER_FEATURE = 8
+COSTLY_HESSIAN = 1e8  # multiplications
+STALE = 0.3  # a Hessian is formed anew once the rows' curvatures have changed by this share
 
 
 def fit_l1(
     features: np.ndarray, labels: np.ndarray, classes: int, subsets: Sequence[np.ndarray], cs: Sequence[float]
 ) -> list[list[Head]]:
     """A head for each subset of rows and each C, as `[subset][c]`; one-versus-rest beyond two classes."""
-    return [_fit_subset(_columns(features, rows), labels[rows], classes, cs) for rows in subsets]
+    values = len(subsets[0]) * features.shape[1]
+    threads = max(1, MOST_VALUES // values) if values >= THREAD_VALUES else 1
+    positives = [1] if classes == 2 else range(classes)
+
+    def fit(rows: np.ndarray, near: np.ndarray | None = None) -> np.ndarray:
+        columns = _columns(features, rows)
+
+        def path(problem: int) -> np.ndarray:
+            signs = np.where(labels[rows] == positives[problem], 1, -1).astype(np.float32)
+            return _path(columns, signs, cs, None if near is None else near[problem])
+
+        return np.array(side_by_side(path, range(len(positives)), threads))
+
+    first = fit(subsets[0])
+    # With few rows to a feature, subsets choose such different features that another's fit is no head start.
+    near = first if len(subsets[0]) >= WARM_ROWS_PER_FEATURE * features.shape[1] else None
+    fits = [first, *side_by_side(partial(fit, near=near), subsets[1:], threads)]
+    return [_heads(weights.transpose(1, 0, 2)) for weights in fits]
 
 
 def _columns(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -38,15 +60,17 @@ def _columns(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return columns
 
 
-def _fit_subset(columns: np.ndarray, labels: np.ndarray, classes: int, cs: Sequence[float]) -> list[Head]:
-    positives = [1] if classes == 2 else range(classes)
-    weights = np.zeros((len(cs), len(positives), len(columns)), np.float32)
-    for problem, positive in enumerate(positives):
-        signs = np.where(labels == positive, 1, -1).astype(np.float32)
-        weight = np.zeros(len(columns), np.float32)
-        for place in np.argsort(cs):  # sparsest first, each fit starting from the last
-            weight = weights[place, problem] = _minimise(columns, signs, 1 / float(cs[place]), weight)
-    if classes == 2:
+def _path(columns: np.ndarray, signs: np.ndarray, cs: Sequence[float], near: np.ndarray | None) -> np.ndarray:
+    """Weights for each C. A fit starts from its row of `near`, or else from the next sparser fit."""
+    weights, weight = np.zeros((len(cs), len(columns)), np.float32), np.zeros(len(columns), np.float32)
+    for place in np.argsort(cs):
+        start = weight if near is None else near[place]
+        weight = weights[place] = _minimise(columns, signs, 1 / float(cs[place]), start)
+    return weights
+
+
+def _heads(weights: np.ndarray) -> list[Head]:
+    if weights.shape[1] == 1:
         weights = np.concatenate([-weights, weights], axis=1) / 2
     return [Head(weight[:, :-1], weight[:, -1]) for weight in weights]
 
@@ -54,8 +78,9 @@ def _fit_subset(columns: np.ndarray, labels: np.ndarray, classes: int, cs: Seque
 def _minimise(columns: np.ndarray, signs: np.ndarray, penalty: float, start: np.ndarray) -> np.ndarray:
     weight = start.copy()
     support = np.flatnonzero(weight)
-    margins = (signs * (weight[support] @ columns[support])).astype(np.float64)
+    margins = (signs * _combined(columns, support, weight[support])).astype(np.float64)
     value, gain = _objective(margins, weight, penalty), np.inf
+    hessian: _Hessian | None = None
     for _ in range(NEWTON_STEPS):
         errors = np.exp(-np.logaddexp(0, margins))  # the probability given to the wrong side
         gradient = columns @ (-signs * errors).astype(np.float32)
@@ -63,9 +88,11 @@ def _minimise(columns: np.ndarray, signs: np.ndarray, penalty: float, start: np.
         if value <= (1 + GAP + slack) * _lower_bound(errors, gradient, penalty):
             break
         work = _working_set(weight, gradient, penalty)
-        chosen, current = columns[work], weight[work]
-        step = _newton_step(_hessian(chosen, errors), gradient[work], current, penalty)
-        change = signs * (step @ chosen)
+        curvature, current = errors * (1 - errors), weight[work]
+        if hessian is None or not hessian.serves(work, curvature):
+            hessian = _Hessian(columns, work, curvature)
+        step = lasso_step(hessian.over(work), gradient[work], current, penalty)
+        change = signs * _combined(columns, work, step)
         for size in (0.5**halvings for halvings in range(30)):
             gain = value - _objective(margins + size * change, current + size * step, penalty)
             if gain > 0:
@@ -76,6 +103,13 @@ def _minimise(columns: np.ndarray, signs: np.ndarray, penalty: float, start: np.
         margins += size * change
         value -= gain
     return weight
+
+
+def _combined(columns: np.ndarray, chosen: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """`factors @ columns[chosen]`. Passing over all columns is quicker than copying many."""
+    if 4 * len(chosen) < len(columns):
+        return factors @ columns[chosen]
+    return np.bincount(chosen, factors, len(columns)).astype(np.float32) @ columns
 
 
 def _objective(margins: np.ndarray, weight: np.ndarray, penalty: float) -> float:
@@ -96,51 +130,40 @@ def _working_set(weight: np.ndarray, gradient: np.ndarray, penalty: float) -> np
     return wanted[np.argsort(-urgency[wanted])[:room]]
 
 
-def _hessian(chosen: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    curvature = errors * (1 - errors)
-    traces = curvature * np.einsum("ij,ij->j", chosen, chosen)  # a well-fitted outlier still counts
-    rows = np.flatnonzero((curvature > FLAT * curvature.mean()) | (traces > FLAT * traces.mean()))
-    weighted = chosen.take(rows, axis=1)
-    weighted *= np.sqrt(curvature[rows], dtype=np.float32)
-    hessian = weighted @ weighted.T
-    np.fill_diagonal(hessian, hessian.diagonal() * (1 + DAMPING))
-    return hessian
+class _Hessian:
+    """The loss's Hessian at one point. A large one is most of a step's cost, so it serves nearby points too."""
+
+    def __init__(self, columns: np.ndarray, work: np.ndarray, curvature: np.ndarray) -> None:
+        self.columns, self.curvature, self.members = columns, curvature, work
+        chosen = columns[work]
+        traces = curvature * np.einsum("ij,ij->j", chosen, chosen)  # a well-fitted outlier still counts
+        self.rows = np.flatnonzero((curvature > FLAT * curvature.mean()) | (traces > FLAT * traces.mean()))
+        self.blocks = [self._weighted(chosen)]
+        self.values = _damped_gram(self.blocks[0])
+
+    def serves(self, work: np.ndarray, curvature: np.ndarray) -> bool:
+        costly = len(work) ** 2 * len(self.rows) >= COSTLY_HESSIAN
+        return costly and np.abs(curvature - self.curvature).sum() <= STALE * curvature.sum()
+
+    def over(self, work: np.ndarray) -> np.ndarray:
+        if work is self.members:
+            return self.values
+        if len(new := np.setdiff1d(work, self.members)):
+            block = self._weighted(self.columns[new])
+            across = np.vstack([old @ block.T for old in self.blocks])
+            self.values = np.block([[self.values, across], [across.T, _damped_gram(block)]])
+            self.members, self.blocks = np.append(self.members, new), [*self.blocks, block]
+        places = np.empty(len(self.columns), int)
+        places[self.members] = np.arange(len(self.members))
+        return self.values[places[work]].take(places[work], axis=1)
+
+    def _weighted(self, chosen: np.ndarray) -> np.ndarray:
+        weighted = chosen.take(self.rows, axis=1)
+        weighted *= np.sqrt(self.curvature[self.rows], dtype=np.float32)
+        return weighted
 
 
-def _newton_step(hessian: np.ndarray, gradient: np.ndarray, weight: np.ndarray, penalty: float) -> np.ndarray:
-    """Roughly minimises `gradient·s + s·hessian·s / 2 + penalty · |weight + s|₁` over the step `s`.
-
-    Proximal gradient, scaled by the diagonal. Barzilai-Borwein rates cope with the few huge eigenvalues of
-    correlated features, but can diverge, so a move must beat the worst recent value. The best point is kept.
-    """
-    diagonal = hessian.diagonal().astype(np.float64) + 1e-6 * penalty
-    inverse = 1 / diagonal
-    high, low = penalty * inverse, -penalty * inverse
-    best = point = weight.astype(np.float64)  # the smallest moves would vanish in float32
-    slope = gradient.astype(np.float64)
-    smooth, rate, goal = 0.0, 1 / max(len(weight), 1), 0.0
-    lowest = penalty * float(np.abs(point).sum())
-    recent = deque([lowest], maxlen=20)
-    for turn in range(MOST_LASSO_STEPS):
-        moved = point / rate - slope * inverse
-        moved -= np.minimum(np.maximum(moved, low), high)
-        moved *= rate
-        move = moved - point
-        bend = (hessian @ move.astype(np.float32)).astype(np.float64)
-        length, curve = float(move @ (move * diagonal)), float(move @ bend)
-        rise = float(slope @ move) + curve / 2
-        value = smooth + rise + penalty * float(np.abs(moved).sum())
-        if curve <= 0:
-            break
-        if value > max(recent):
-            rate = min(rate / 2, length / curve)
-            continue
-        point, slope, smooth = moved, slope + bend, smooth + rise
-        recent.append(value)
-        goal = goal or LASSO_PROGRESS**2 * length / rate**2
-        if value <= lowest:
-            best, lowest = point, value
-            if turn >= FEWEST_LASSO_STEPS and length / rate**2 <= goal:
-                break
-        rate = length / curve if turn % 2 else curve / float(bend @ (bend * inverse))
-    return (best - weight).astype(np.float32)
+def _damped_gram(weighted: np.ndarray) -> np.ndarray:
+    gram = weighted @ weighted.T
+    np.fill_diagonal(gram, gram.diagonal() * (1 + DAMPING))
+    return gram
