@@ -112,7 +112,7 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
         for given, partition in plans:
             task = make_task(method, given, partition, seed, choose_by=self.choose_by)
             try:
-                fit = method.fit(task)
+                fit = method.run(task)
             except Unsuited as error:
                 reason = str(error)
                 continue

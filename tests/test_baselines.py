@@ -41,24 +41,41 @@ def minority(features):
     return features.rows.attributes["cue"].codes != features.rows.labels.codes % 2
 
 
-def last_candidate(name, **settings):
+def widened(features):
+    """With far more features than pool rows, which makes descent run in the rows' span."""
+    mixing = np.random.default_rng(0).normal(size=(16, 700)).astype(np.float32)
+    weight = np.random.default_rng(1).normal(size=(len(features.head.bias), 700)) / 100
+    return replace(
+        features, values=np.maximum(features.values @ mixing, 0), head=Head(weight, features.head.bias)
+    )
+
+
+SHAPES = pytest.mark.parametrize(
+    "features",
+    [FEATURES, widened(FEATURES), widened(shortcut_features(1200, classes=3))],
+    ids=["narrow", "wide", "three classes"],
+)
+
+
+def last_candidate(name, features, **settings):
     """The head after all steps, with the pool's scaled features, classes and groups."""
     method = METHODS[name].using(**settings)
-    task = make_task(method, FEATURES, make_partition(FEATURES.rows, 1), 1)
+    task = make_task(method, features, make_partition(features.rows, 1), 1)
     object.__setattr__(task, "choose", lambda candidates, **_: candidates[-1])
     pool = task.partition.pool
     scaling, labels = (
-        usual_scaling(FEATURES.values, pool),
-        torch.tensor(FEATURES.rows.labels.codes[pool]).long(),
+        usual_scaling(features.values, pool),
+        torch.tensor(features.rows.labels.codes[pool]).long(),
     )
-    inputs = torch.tensor(scaling.with_ones(FEATURES.values[pool]))
-    groups = 2 * labels + torch.tensor(FEATURES.rows.attributes["cue"].codes[pool])
-    return method.fit(task).head.logits(FEATURES.values[pool]), scaling, inputs, labels, groups
+    inputs = torch.tensor(scaling.with_ones(features.values[pool]))
+    groups = 2 * labels + torch.tensor(features.rows.attributes["cue"].codes[pool])
+    return method.fit(task).head.logits(features.values[pool]), scaling, inputs, labels, groups
 
 
-def test_afr_equals_its_definition_in_torch():
-    logits, scaling, inputs, labels, _ = last_candidate("afr", gammas=4, penalties=0.1, steps=60)
-    head = FEATURES.head.on_scaled(scaling.mean, scaling.scale)
+@SHAPES
+def test_afr_equals_its_definition_in_torch(features):
+    logits, scaling, inputs, labels, _ = last_candidate("afr", features, gammas=4, penalties=0.1, steps=60)
+    head = features.head.on_scaled(scaling.mean, scaling.scale)
     start = torch.tensor(np.column_stack([head.weight, head.bias]))
     weights = (
         torch.exp(-4 * (inputs @ start.T).softmax(1)[range(len(labels)), labels]) / labels.bincount()[labels]
@@ -74,14 +91,16 @@ def test_afr_equals_its_definition_in_torch():
     np.testing.assert_allclose(logits, (inputs @ point.T).detach(), atol=2e-3)
 
 
-def test_group_dro_equals_its_definition_in_torch():
-    logits, _, inputs, labels, groups = last_candidate("group-dro", etas=0.1, decays=0.01, steps=60)
-    point, shares = torch.zeros(2, inputs.shape[1], requires_grad=True), torch.ones(4)
+@SHAPES
+def test_group_dro_equals_its_definition_in_torch(features):
+    logits, _, inputs, labels, groups = last_candidate("group-dro", features, etas=0.1, decays=0.01, steps=60)
+    classes = len(features.rows.classes)
+    point, shares = torch.zeros(classes, inputs.shape[1], requires_grad=True), torch.ones(2 * classes)
     optimizer = torch.optim.SGD([point], 0.01, weight_decay=0.01)
     for _ in range(60):
         optimizer.zero_grad()
         losses = torch.stack(
-            [cross_entropy(inputs[groups == g] @ point.T, labels[groups == g]) for g in range(4)]
+            [cross_entropy(inputs[groups == g] @ point.T, labels[groups == g]) for g in range(2 * classes)]
         )
         shares = shares * torch.exp(0.1 * losses.detach())
         (losses @ shares / shares.sum()).backward()

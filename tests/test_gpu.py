@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import embedkit
+from embedkit.core import minibatch
 from embedkit.nets.embed import Embedder
 from embedkit.nets.loading import load_backbone
 from embedkit.nets.options import BackboneSpec
@@ -49,7 +50,8 @@ def test_the_batch_backs_off_when_the_card_is_full(pictures, tiny_resnet):
 
 @pytest.mark.parametrize("descent", DESCENTS)
 @pytest.mark.parametrize(("classes", "width"), [(2, 6), (4, 60)])
-def test_the_solver_equals_torch_optim(classes, width, descent):
+def test_the_solver_equals_torch_optim(classes, width, descent, monkeypatch):
+    monkeypatch.setattr(minibatch, "CHUNK_STEPS", 7)  # so that most steps are replayed as a graph
     check_against_torch(classes, width, descent, "cuda")
 
 

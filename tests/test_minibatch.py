@@ -3,11 +3,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from embedkit.core import minibatch
+from embedkit.core import arrays, minibatch
 from embedkit.core.balance import draw_batches
 from embedkit.core.head import Head, softmax
-from embedkit.core.minibatch import Descent, Scaling, fit_minibatch
+from embedkit.core.minibatch import fit_minibatch
+from embedkit.core.optimizers import Descent
+from embedkit.core.scaling import Scaling
+from embedkit.core.threads import own_threads
 
 GRID = ((0.1, 0.0), (0.02, 0.05))
 
@@ -78,8 +82,8 @@ def test_equals_torch_optim_on_the_same_batches(classes, width, descent, device)
 
 
 def test_rows_read_batch_by_batch_give_the_same_heads(monkeypatch):
-    monkeypatch.setattr(minibatch, "RESIDENT_VALUES", 0)
-    monkeypatch.setattr(minibatch, "READ_AHEAD_VALUES", 300)
+    monkeypatch.setattr(minibatch, "CPU_RESIDENT_VALUES", 0)
+    monkeypatch.setattr(minibatch, "STACK_VALUES", 300)
     check_against_torch(3, 6, Descent(GRID), "cpu")
 
 
@@ -93,3 +97,56 @@ def test_scaling_is_folded_into_the_head(scale, shift):
         moved, labels, streams, start.on_raw(mean, scale), Descent(GRID), Scaling(mean, scale)
     )[0][0]
     np.testing.assert_allclose(softmax(folded.logits(moved)), softmax(plain.logits(features)), atol=1e-3)
+
+
+class Recording(TorchDispatchMode):
+    """A CUDA graph's rules on the CPU: the same kernels on the same memory, with no Python in between."""
+
+    def __init__(self):
+        super().__init__()
+        self.kernels, self.replays = [], 0
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output} & set(kernel.tags), f"{kernel} would wait for the GPU"
+        assert kernel is not torch.ops.aten.lift_fresh.default, "a copy from the host cannot be captured"
+        if kernel._schema.is_mutable:  # a capture runs nothing
+            self.kernels.append((kernel, args, kwargs or {}, None))
+            return args[0]
+        output = kernel(*args, **kwargs or {})
+        if not kernel.is_view and kernel is not torch.ops.aten._unsafe_view.default:
+            self.kernels.append((kernel, args, kwargs or {}, output))
+        return output
+
+    def replay(self):
+        self.replays += 1
+        for kernel, args, kwargs, output in self.kernels:
+            value = kernel(*args, **kwargs)
+            if output is not None:
+                output.copy_(value)
+
+
+@pytest.mark.parametrize("held", [True, False], ids=["held", "streamed"])
+@pytest.mark.parametrize("descent", DESCENTS, ids=["sgd", "momentum", "adamw"])
+@pytest.mark.parametrize("classes", [2, 4])
+def test_replayed_steps_equal_torch_optim(classes, descent, held, monkeypatch):
+    recordings = []
+
+    def capture(work, device):
+        with Recording() as recording:
+            work()
+        recordings.append(recording)
+        return recording.replay
+
+    monkeypatch.setattr(arrays, "replays", lambda device: True)
+    monkeypatch.setattr(arrays, "capture", capture)
+    monkeypatch.setattr(minibatch, "CHUNK_STEPS", 7)
+    monkeypatch.setattr(minibatch, "GPU_RESIDENT_VALUES", 1e9 * held)
+    check_against_torch(classes, 6, descent, "cpu:0")
+    assert [recording.replays for recording in recordings] == [4, 4]  # 40 steps: 7 + 4 × 7 + 5
+
+
+def test_a_grid_shared_among_threads_equals_torch_optim(monkeypatch):
+    monkeypatch.setattr(minibatch, "THREAD_VALUES", 1)
+    monkeypatch.setattr(minibatch, "STACK_VALUES", 1)
+    with own_threads(3):
+        check_against_torch(4, 6, DESCENTS[1], "cpu")

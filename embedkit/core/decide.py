@@ -1,6 +1,6 @@
 """Choosing a method from validation rows, each predicted by a fit that never saw its labels."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,6 +29,20 @@ class Predictions:
         """The expected calibration error: how far confidence lies from accuracy, over bins of confidence."""
         bins = np.minimum(self.confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
         return float(np.abs(np.bincount(bins, self.confidence - self.correct)).sum() / len(bins))
+
+
+def predict_fold(
+    method: Method,
+    features: Features,
+    partition: Partition,
+    seed: int,
+    device: str,
+    choose_by: str,
+    rows: np.ndarray,
+) -> Predictions:
+    head = method.run(make_task(method, features, partition, seed, device, choose_by)).head
+    logits = stacked_logits([head], features.values, rows)[0]
+    return Predictions(logits.argmax(axis=1) == features.rows.labels.codes[rows], softmax(logits).max(axis=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,23 +75,28 @@ class Jury:
         order = np.lexsort((shuffled, np.isin(self.rows, self.partition.pool), self.groups.cells()))
         return [order[fold::FOLDS] for fold in range(min(FOLDS, len(order)))]
 
-    def hear(self, method: Method, seed: int, device: str = "cpu", choose_by: str = "auto") -> Predictions:
-        """Predict each fold by a fit for which it is among the test rows, so that its labels are hidden."""
-        correct, confidence = np.empty(len(self.rows), bool), np.empty(len(self.rows))
+    def trials(self) -> list[tuple[Partition, np.ndarray]]:
+        """For each fold, a partition that has it among the test rows, so that its labels are hidden; and its rows."""
         whole = self.partition
-        for fold in self.folds():
-            rows = self.rows[fold]
-            rest = replace(
-                whole,
-                pool=np.setdiff1d(whole.pool, rows),
-                tune=np.setdiff1d(whole.tune, rows),
-                test=np.union1d(whole.test, rows),
+        return [
+            (
+                replace(
+                    whole,
+                    pool=np.setdiff1d(whole.pool, rows),
+                    tune=np.setdiff1d(whole.tune, rows),
+                    test=np.union1d(whole.test, rows),
+                ),
+                rows,
             )
-            head = method.fit(make_task(method, self.features, rest, seed, device, choose_by)).head
-            logits = stacked_logits([head], self.features.values, rows)[0]
-            correct[fold] = logits.argmax(axis=1) == self.features.rows.labels.codes[rows]
-            confidence[fold] = softmax(logits).max(axis=1)
-        return Predictions(correct, confidence)
+            for rows in (self.rows[fold] for fold in self.folds())
+        ]
+
+    def joined(self, by_fold: Sequence[Predictions]) -> Predictions:
+        order = np.argsort(np.concatenate(self.folds()))
+        return Predictions(
+            np.concatenate([part.correct for part in by_fold])[order],
+            np.concatenate([part.confidence for part in by_fold], dtype=np.float64)[order],
+        )
 
     def score(self, predictions: Predictions) -> Scores:
         return score(predictions.correct, self.groups, self.train_counts)

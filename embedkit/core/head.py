@@ -6,7 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-BLOCK_VALUES = 1 << 22
+from embedkit.core.threads import side_by_side
+
+BLOCK_VALUES = 1 << 20
 
 
 class Matrix(Protocol):
@@ -58,7 +60,8 @@ def blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:
 def stacked_logits(heads: Sequence[Head], features: Matrix, rows: np.ndarray) -> np.ndarray:
     """Logits as heads × rows × classes, from one pass over the rows."""
     stack = Head(np.concatenate([h.weight for h in heads]), np.concatenate([h.bias for h in heads]))
-    logits = np.concatenate([stack.logits(features[block]) for block in blocks(rows, features.shape[1])])
+    parts = blocks(rows, features.shape[1])
+    logits = np.concatenate(side_by_side(lambda block: stack.logits(features[block]), parts))
     return logits.reshape(len(rows), len(heads), len(heads[0].bias)).transpose(1, 0, 2)
 
 

@@ -84,7 +84,7 @@ def run_method(
 ) -> Result:
     task = make_task(method, features, partition, seed, device, choose_by)
     try:
-        fit = method.fit(task)
+        fit = method.run(task)
     except Unsuited as error:
         raise Unsuited(f"{method.name} cannot run: {error}") from None
     inferred = None if fit.inferred is None else tuple(features.rows.ids[fit.inferred])

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from embedkit.core.head import Head
+from embedkit.core.sample import evenly
+from embedkit.core.threads import product
 
 RANK = 512
 # Features keep their relative spreads, which carry information, within these multiples of the median spread.
@@ -35,9 +37,9 @@ class Components:
     @classmethod
     def of_centred(cls, values: np.ndarray, rank: int) -> "Components":
         span, ones = _leading_span(values, rank), np.ones(values.shape[1])
-        scores = values @ span
+        scores = product(values, span)
         energies, rotation = np.linalg.eigh(scores.T @ scores)
-        return cls(scores @ rotation, np.maximum(energies, 0), span @ rotation, 0 * ones, ones)
+        return cls(product(scores, rotation), np.maximum(energies, 0), span @ rotation, 0 * ones, ones)
 
     def ridge(self, penalty: float) -> "Ridge":
         inverse = 1 / (self.energies + np.float32(penalty))
@@ -88,12 +90,8 @@ def _leading_span(values: np.ndarray, rank: int) -> np.ndarray:
 
     if values.shape[1] <= rank:
         return np.eye(values.shape[1], dtype=np.float32)
-    span = _evenly(values, rank).T
+    span = values[evenly(len(values), rank)].T
     if len(values) > rank:
-        sample = _evenly(values, 3 * rank)
-        span = sample.T @ (sample @ span)
+        sample = values[evenly(len(values), 3 * rank)]
+        span = product(sample.T, product(sample, span))
     return qr(span, mode="economic")[0]
-
-
-def _evenly(values: np.ndarray, most: int) -> np.ndarray:
-    return values[np.linspace(0, len(values) - 1, min(len(values), most), dtype=int)]

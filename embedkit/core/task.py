@@ -1,6 +1,7 @@
 """What a method is given, and what it gives back. Labels reach it only through `Labels`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from embedkit.core.metrics import worst_group_accuracy
 from embedkit.core.partition import ROLES, Partition
 from embedkit.core.rows import Rows
 from embedkit.core.streams import stream
+from embedkit.core.threads import own_threads
 from embedkit.errors import EmbedkitError, require_choice, some
 
 CHOOSERS = ("auto", "worst-group", "worst-class", "inferred")
@@ -191,6 +193,15 @@ class Method:
         allowed = [f"{role}.{kind}" for role in ROLES[:-1] for kind in ("class", "attribute")]
         for read in self.reads:
             require_choice("kind of label", read, allowed)
+
+    @property
+    def built_in(self) -> bool:
+        """Such a fit shares out its own work, and may run in another process."""
+        return str(getattr(self.fit, "__module__", None)).startswith("embedkit.core.")
+
+    def run(self, task: Task) -> Fit:
+        with own_threads() if self.built_in else nullcontext():
+            return self.fit(task)
 
     @property
     def settings(self) -> dict[str, Any]:

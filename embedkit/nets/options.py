@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from embedkit.core.minibatch import OPTIMIZERS, SCHEDULES
+from embedkit.core.optimizers import OPTIMIZERS, SCHEDULES
 from embedkit.core.partition import SCHEMES
 from embedkit.errors import EmbedkitError, require_choice, require_positive
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save
 from embedkit.core.balance import balanced_weights, draw_batches
 from embedkit.core.groups import groups_of
 from embedkit.core.metrics import score
-from embedkit.core.minibatch import rate_factor
+from embedkit.core.optimizers import rate_factor
 from embedkit.core.partition import Partition
 from embedkit.core.streams import stream
 from embedkit.errors import EmbedkitError

@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import cosine_similarity
 from torch.utils.flop_counter import FlopCounterMode
 
+from embedkit.core.sample import evenly
 from embedkit.errors import EmbedkitError
 from embedkit.nets.backbone import Backbone, Net, light_copy
 from embedkit.nets.devices import moved, native_precisions
@@ -60,7 +61,7 @@ def run_net(net: Any, tuning: Tuning, batch: Batch, device: torch.device) -> tor
 def sample_of(backbone: Backbone, inputs: Sequence[Any], count: int, quick: bool = False) -> list[Any]:
     """Up to `count` prepared inputs from all over the job; fewer where some cannot be read."""
     steps = backbone.steps
-    spread = [inputs[int(at)] for at in np.linspace(0, len(inputs) - 1, min(count, len(inputs)))]
+    spread = [inputs[at] for at in evenly(len(inputs), count).tolist()]
     if isinstance(steps, TextSteps):
         return steps.encode(spread)
     pictures = []

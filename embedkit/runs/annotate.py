@@ -88,7 +88,7 @@ def _with_current_head(features: Features, partition: Partition, seed: int) -> T
     for method in map(find_method, CURRENT):
         task = make_task(method, features, partition, seed)
         try:
-            return replace(task, head=method.fit(task).head)
+            return replace(task, head=method.run(task).head)
         except Unsuited as error:
             reasons.append(f"{method.name}: {error}")
     raise EmbedkitError("\n  ".join(["There is no head whose doubts could pick the rows:", *reasons]))

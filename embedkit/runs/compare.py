@@ -38,11 +38,12 @@ def compare(
         _require_one_jury(list(probings.values()))
     results, hearings = {}, {}
     for name, probing in probings.items():
-        results[name] = probing.results()
-        if recommend:
-            hearings[name] = probing.hear(results[name])
-            if len(results[name].methods) > 1:
-                results[name] = probing.with_recommendation(results[name], hearings[name])
+        with probing:
+            results[name] = probing.results()
+            if recommend:
+                hearings[name] = probing.hear(results[name])
+        if recommend and len(results[name].methods) > 1:
+            results[name] = probing.with_recommendation(results[name], hearings[name])
         if output is not None:
             write_results(Path(output, name), results[name])
     return _comparison(results, hearings)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from embedkit.core.result import Result
+from embedkit.core.sample import evenly
 from embedkit.errors import EmbedkitError, some
 from embedkit.nets.options import BackboneSpec, Compute
 from embedkit.progress import log
@@ -179,7 +180,8 @@ def _sample(cache: Cache, data: Data) -> _Sample:
     """Rows from all over the data. They are matched to the cache by content, so their order may have changed."""
     manifest, cached = read_inputs(data), set(cache.about.rows.ids)
     rows = np.flatnonzero([name in cached for name in manifest.rows.ids])
-    manifest = manifest.take(_spread(rows if len(rows) else np.arange(len(manifest))))
+    rows = rows if len(rows) else np.arange(len(manifest))
+    manifest = manifest.take(rows[evenly(len(rows), CHECKED_ROWS)])
     digests, unreadable = input_digests(manifest)
     if len(unreadable) == len(manifest):
         raise unreadable_error(manifest, unreadable, "Name their folder with --root.")
@@ -193,10 +195,6 @@ def _sample(cache: Cache, data: Data) -> _Sample:
     tuning = cache.about.provenance["tuning"]
     exact = tuning["cosine"] is None and tuning["device"] == "cpu"
     return _Sample(manifest.take(np.flatnonzero(places >= 0)), cache.values[places[places >= 0]], exact)
-
-
-def _spread(rows: np.ndarray) -> np.ndarray:
-    return rows[np.linspace(0, len(rows) - 1, min(CHECKED_ROWS, len(rows))).astype(int)]
 
 
 def _check(model: "Backbone", result: Result, sample: _Sample) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 
 from embedkit.catalog.methods import COMPARED, find_method
 from embedkit.catalog.standing import CURRENT, PREFERRED
-from embedkit.core.decide import Jury, Predictions
+from embedkit.core.decide import Jury, Predictions, predict_fold
 from embedkit.core.partition import Partition, make_partition
 from embedkit.core.result import Features, Result, run_method
 from embedkit.core.task import Method, Unsuited
 from embedkit.errors import EmbedkitError, require_choice, some
-from embedkit.progress import log, progress
+from embedkit.progress import log
+from embedkit.runs.fitter import Fitter, Fitting
 from embedkit.runs.notes import notes_on
 from embedkit.store.answers import read_answers
 from embedkit.store.cache import Cache, open_cache, work_folder
@@ -44,10 +46,10 @@ def probe(
     to some of the cache's attributes. `labels` are answers to `annotate`: a file or table, or a list of them.
     Where several methods run, one is recommended; that costs three more fits of each.
     """
-    probing = Probing(cache, methods, seeds, settings, attributes, labels, encoding, choose_by, device)
-    results = probing.results()
-    if recommend and len(results.methods) > 1:
-        results = probing.with_recommendation(results, probing.hear(results))
+    with Probing(cache, methods, seeds, settings, attributes, labels, encoding, choose_by, device) as probing:
+        results = probing.results()
+        if recommend and len(results.methods) > 1:
+            results = probing.with_recommendation(results, probing.hear(results))
     if output is not None:
         write_results(Path(output), results)
     return results
@@ -88,7 +90,13 @@ class Probing:
         self.asked = [methods] if isinstance(methods, str | Method) else methods
         found = [find_method(method) for method in dict.fromkeys(self.asked or COMPARED)]
         self.methods = {method.name: method for method in configured(found, settings or {})}
-        self.seeds, self.choose_by, self.device = seeds, choose_by, probe_device(device)
+        self.seeds, self.fitter = seeds, Fitter(self.features, device, choose_by)
+
+    def __enter__(self) -> "Probing":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.fitter.crew.dismiss()
 
     def results(self) -> Results:
         results, skipped = self._run()
@@ -105,24 +113,26 @@ class Probing:
         return Results(tuple(results), rows.classes, grouped_by, source, skipped, notes)
 
     def _run(self) -> tuple[list[Result], dict[str, str]]:
-        results: list[Result] = []
-        skipped = {}
-        with progress("Probing", len(self.methods), "methods") as advance:
-            for method in self.methods.values():
-                try:
-                    results += [self._run_one(method, seed) for seed in dict.fromkeys(self._seeds(method))]
-                except Unsuited as error:
-                    if self.asked:
-                        raise Unsuited(f"{self.cache.path}: {error}") from None
-                    skipped[method.name] = str(error)
-                advance(1)
+        seeds = {name: dict.fromkeys(self._seeds(method)) for name, method in self.methods.items()}
+        partitions = {seed: partition_of(self.unanswered, seed) for seed in set().union(*seeds.values())}
+        fits = [
+            Fitting(run_method, self.methods[name], partitions[seed], seed)
+            for name in seeds
+            for seed in seeds[name]
+        ]
+        outcomes: dict[Fitting, Result] = {}
+        skipped: dict[str, str] = {}
+        for fit, outcome in self.fitter.run("Probing", fits):
+            if not isinstance(outcome, Unsuited):
+                outcomes[fit] = outcome
+            elif self.asked:
+                raise Unsuited(f"{self.cache.path}: {outcome}")
+            else:
+                skipped.setdefault(fit.method.name, str(outcome))
+        results = [outcomes[fit] for fit in fits if fit.method.name not in skipped]
         if not results:
             raise EmbedkitError("\n  ".join([f"No method can run on {self.cache.path}:", *skipped.values()]))
         return results, skipped
-
-    def _run_one(self, method: Method, seed: int) -> Result:
-        partition = partition_of(self.unanswered, seed)
-        return run_method(method, self.features, partition, seed, self.device, self.choose_by)
 
     def _seeds(self, method: Method) -> Sequence[int]:
         return self.seeds or method.seeds
@@ -136,25 +146,33 @@ class Probing:
         hearing = Hearing(self.jury())
         if len(hearing.jury.rows) < FEWEST_JURORS:
             return hearing
+        listed = [self.methods[name] for name in results.methods]
+        heard = self._hear(listed)
         for name in CURRENT:
-            if name not in results.skipped and self._hear(
-                self.methods.get(name) or find_method(name), hearing
-            ):
+            if name not in self.methods:
+                heard |= self._hear([find_method(name)])
+            if name in heard:
+                hearing.heard[name] = heard[name]
                 break
-        with progress("Deciding", len(results.methods), "methods") as advance:
-            for name in results.methods:
-                if name not in hearing.heard:
-                    self._hear(self.methods[name], hearing)
-                advance(1)
+        hearing.heard.update(heard)
         return hearing
 
-    def _hear(self, method: Method, hearing: "Hearing") -> bool:
-        seed = self._seeds(method)[0]
-        try:
-            hearing.heard[method.name] = self.jury(seed).hear(method, seed, self.device, self.choose_by)
-        except Unsuited:
-            return False
-        return True
+    def _hear(self, methods: Sequence[Method]) -> dict[str, Predictions]:
+        """Of those methods that run on every fold."""
+        juries = {seed: self.jury(seed) for seed in {self._seeds(method)[0] for method in methods}}
+        trials = {seed: jury.trials() for seed, jury in juries.items()}
+        fits = [
+            Fitting(partial(predict_fold, rows=rows), method, partition, seed)
+            for method in methods
+            for seed in self._seeds(method)[:1]
+            for partition, rows in trials[seed]
+        ]
+        outcomes, heard = dict(self.fitter.run("Deciding", fits)), {}
+        for method in methods:
+            by_fold = [outcomes[fit] for fit in fits if fit.method is method]
+            if not any(isinstance(outcome, Unsuited) for outcome in by_fold):
+                heard[method.name] = juries[self._seeds(method)[0]].joined(by_fold)
+        return heard
 
     def with_recommendation(self, results: Results, hearing: "Hearing") -> Results:
         if len(hearing.heard) < 2:
@@ -227,16 +245,6 @@ def configured(methods: Sequence[Method], settings: Mapping[str, Any]) -> list[M
         )
         for method in methods
     ]
-
-
-def probe_device(name: str) -> str:
-    """A sweep's steps are tiny, so `auto` stays on the CPU, which also spares loading torch."""
-    if name in ("auto", "cpu"):
-        return "cpu"
-    from embedkit.nets.devices import find_device
-
-    find_device(name)
-    return name
 
 
 def _require_test_rows(cache: Cache, features: Features) -> None:

@@ -23,7 +23,7 @@ SHOWN_DIGITS = 1e-2  # a spreadsheet may save 123456789012 as 1.23E+11
 
 def row_keys(cache: Cache, rows: np.ndarray) -> list[str]:
     """A name for each row that no spreadsheet takes for a number or a date, tied to its id and its content."""
-    contents = cache.values._checksums if cache.about.digests is None else cache.about.digests
+    contents = cache.values.checksums if cache.about.digests is None else cache.about.digests
     ids = cache.about.rows.ids
     return [
         f"k{xxhash.xxh3_64_hexdigest(contents[row : row + 1].tobytes() + ids[row].encode())}" for row in rows

@@ -1,7 +1,6 @@
 """The feature cache: one HDF5 file, only ever seen whole. docs/formats.md describes its layout."""
 
 import json
-import mmap
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,58 +9,21 @@ from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
-import xxhash
 
-from embedkit.core.head import Head, blocks
+from embedkit.core.head import Head
 from embedkit.core.result import Features
 from embedkit.core.rows import Categorical, Rows
 from embedkit.errors import EmbedkitError, some
 from embedkit.store.digests import arrays_digest, fingerprint
+from embedkit.store.features import CHECKSUM, FLOAT, DamagedCache, Layout, StoredFeatures, row_checksums
 from embedkit.store.files import replacing, require_known_format
 
 FORMAT, FORMAT_VERSION = "embedkit cache", 1
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 HDF5_OVERHEAD_BYTES = 1 << 16
-FLOAT, CHECKSUM = np.dtype("<f4"), np.dtype("<u8")
 STREAMED = ("features", "checksums")
 
 Blocks = Iterable[tuple[np.ndarray, np.ndarray]]  # row numbers, and those rows' features
-
-
-class DamagedCache(EmbedkitError):
-    def __init__(self, path: Path, fault: object) -> None:
-        super().__init__(f"{path} is damaged: {fault}. Copy it again, or repeat the command that made it.")
-
-
-def row_checksums(values: np.ndarray) -> np.ndarray:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, values), CHECKSUM, len(values))
-
-
-class StoredFeatures:
-    """The rows of `/features`, read when asked for, and checked the first time."""
-
-    def __init__(self, path: Path, values: np.ndarray, checksums: np.ndarray) -> None:
-        self.path, self.shape = path, values.shape
-        self._values, self._checksums = values, checksums
-        self._checked = np.zeros(len(values), bool)
-
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        rows = np.asarray(rows) if isinstance(rows, np.ndarray | list) else np.arange(self.shape[0])[rows]
-        values = self._values.take(np.flatnonzero(rows) if rows.dtype == bool else rows, axis=0)
-        if not self._checked[rows].all():
-            wrong = row_checksums(values.reshape(-1, self.shape[1])) != self._checksums[rows].ravel()
-            if wrong.any():
-                raise DamagedCache(self.path, f"the features of {wrong.sum():,} rows fail their checksums")
-            self._checked[rows] = True
-        return values
-
-    def intact(self) -> np.ndarray:
-        """Which rows match their checksums."""
-        parts = blocks(np.arange(self.shape[0]), self.shape[1])
-        self._checked = (
-            np.concatenate([row_checksums(self._values[p[0] : p[-1] + 1]) for p in parts]) == self._checksums
-        )
-        return self._checked.copy()
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +78,7 @@ class Cache:
     @property
     def identity(self) -> str:
         """Equal for caches with the same rows and features, whatever their labels."""
-        return fingerprint(arrays_digest({"rows": self.values._checksums}), self.about.rows.ids.tolist())
+        return fingerprint(arrays_digest({"rows": self.values.checksums}), self.about.rows.ids.tolist())
 
     def verify(self) -> None:
         if len(broken := np.flatnonzero(~self.values.intact())):
@@ -180,11 +142,9 @@ def _read(path: Path, handle: BinaryIO, file: h5py.File) -> Cache:
     checksum = arrays_digest(arrays)
     if checksum.encode() != file.attrs["checksum"]:
         raise DamagedCache(path, "its labels or metadata fail their checksum")
-    size, width = len(arrays["ids"]), file["features"].shape[1]
-    mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
-    values = np.frombuffer(mapped, FLOAT, size * width, file["features"].id.get_offset()).reshape(size, width)
-    checksums = np.frombuffer(mapped, CHECKSUM, size, file["checksums"].id.get_offset())
-    return Cache(path, StoredFeatures(path, values, checksums), _description(arrays, width), checksum)
+    width = file["features"].shape[1]
+    layout = Layout((len(arrays["ids"]), width), *(file[name].id.get_offset() for name in STREAMED))
+    return Cache(path, StoredFeatures(path, handle, layout), _description(arrays, width), checksum)
 
 
 def _description(arrays: dict[str, np.ndarray], width: int) -> Description:

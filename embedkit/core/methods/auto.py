@@ -17,6 +17,7 @@ from embedkit.core.ridge import RANK, Components, one_hot
 from embedkit.core.rows import MISSING
 from embedkit.core.sample import capped
 from embedkit.core.task import Fit, Task
+from embedkit.core.threads import with_scipy
 
 PENALTIES = (0.5, 2.0, 8.0)
 MOST_ROWS = 16_384  # of train, and again of val
@@ -27,10 +28,15 @@ GENTLE = 2.0
 
 
 def auto(task: Task) -> Fit:
+    with with_scipy():
+        return _auto(task)
+
+
+def _auto(task: Task) -> Fit:
     rows = _sample(task)
     labels = task.labels.classes(rows)
     task.require_every_class(labels, "train and val together")
-    components = Components.of(np.array(task.features[rows], np.float32), max(RANK, 2 * task.classes))
+    components = Components.of(np.asarray(task.features[rows], np.float32), max(RANK, 2 * task.classes))
     settings: dict[str, Any] = {"rows": len(rows)}
     inferred = None
     if given := _given_values(task, rows, labels):

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from embedkit.core.head import Head, Matrix
-from embedkit.core.minibatch import Descent, Scaling, fit_minibatch
+from embedkit.core.minibatch import fit_minibatch
+from embedkit.core.optimizers import Descent
+from embedkit.core.scaling import Scaling
 from embedkit.core.task import Fit, Task
 from embedkit.errors import EmbedkitError, require_positive
 

@@ -8,17 +8,20 @@ from embedkit.core.balance import balanced_subset
 from embedkit.core.head import Head, Matrix, average, blocks
 from embedkit.core.l1 import fit_l1
 from embedkit.core.task import Fit, Task
+from embedkit.core.threads import side_by_side
 from embedkit.errors import require_positive
 
 
 def moments(features: Matrix, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each feature's mean and deviation over `rows`; a constant feature gets a deviation of one."""
     origin = features[rows[:1]][0]  # sums about a nearby point keep their precision
-    total, squares = np.zeros((2, features.shape[1]))
-    for block in blocks(rows, features.shape[1]):
-        values = features[block] - origin
-        total += values.sum(axis=0)
-        squares += np.einsum("ij,ij->j", values, values)
+
+    def sums(block: np.ndarray) -> np.ndarray:
+        values = features[block]
+        values -= origin
+        return np.array([values.sum(axis=0), np.einsum("ij,ij->j", values, values)], np.float64)
+
+    total, squares = np.sum(side_by_side(sums, blocks(rows, features.shape[1])), axis=0)
     deviation = np.sqrt(np.maximum(squares / len(rows) - (total / len(rows)) ** 2, 0))
     mean = origin + total / len(rows)
     return mean.astype(np.float32), np.where(deviation > 0, deviation, 1).astype(np.float32)

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from embedkit.core.balance import balanced_weights, draw_batches
-from embedkit.core.fullbatch import Forward, from_stack, to_stack
+from embedkit.core.fullbatch import Forward
 from embedkit.core.head import Head, softmax, stacked_logits
 from embedkit.core.infer import mistake_groups
 from embedkit.core.methods.descent import Descending, usual_scaling
@@ -94,7 +94,10 @@ class Xrm(Descending):
     def _twins(self, task: Task, rows: np.ndarray, labels: np.ndarray) -> list[Head]:
         """Each twin fits half of the rows, and relabels the other half as often as it is confident."""
         rng, scaling = task.random("twins"), usual_scaling(task.features, rows)
-        inputs, stack = scaling.with_ones(task.features[rows]), to_stack(task.fresh_head(), scaling, 2)
+        inputs, stack = (
+            scaling.read(task.features, rows),
+            np.stack([scaling.to_weights(task.fresh_head())] * 2),
+        )
         owner, current = rng.integers(2, size=len(rows)), labels.copy()
         weights = (owner == np.arange(2)[:, None]) * balanced_weights(labels) * 2 * len(rows)
         for batch in draw_batches(len(rows), None, self.twin_steps, TWIN_BATCH, rng):
@@ -105,7 +108,7 @@ class Xrm(Descending):
                 rng.random(len(batch)) * (task.classes - 1) < task.classes * np.exp(held_out.max(axis=1)) - 1
             )
             current[batch[flips]] = held_out.argmax(axis=1)[flips]
-        return from_stack(stack, scaling)
+        return [scaling.to_head(weights) for weights in stack]
 
     def _choose(self, task: Task, candidates: list[Fit], twins: list[Head]) -> Fit:
         """By the twins' groups, unless the user asked for another way."""

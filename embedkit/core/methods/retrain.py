@@ -6,6 +6,8 @@ import numpy as np
 
 from embedkit.core.balance import balanced_subset, balanced_weights, draw_batches
 from embedkit.core.methods.descent import Descending
+from embedkit.core.partition import Partition
+from embedkit.core.scaling import outputs_for
 from embedkit.core.task import Fit, Task, fixed
 from embedkit.errors import require_choice, require_positive
 
@@ -58,3 +60,8 @@ class Retrain(Descending):
         if self.epochs:
             return self.epochs * per_epoch
         return int(np.clip(self.usual_epochs * per_epoch, FEWEST_STEPS, max(MOST_STEPS, per_epoch)))
+
+    def flop(self, partition: Partition, classes: int, width: int) -> float:
+        """The arithmetic of one fit, at most."""
+        draws = self.steps(len(getattr(partition, self.role))) * self.batch_size
+        return 4.0 * draws * len(self.descent().grid) * outputs_for(classes) * width

@@ -6,12 +6,13 @@ from itertools import product
 import numpy as np
 
 from embedkit.core.balance import balanced_weights
-from embedkit.core.fullbatch import Forward, from_stack, to_stack
-from embedkit.core.head import softmax
+from embedkit.core.fullbatch import Basis, Forward, lengths
+from embedkit.core.head import Head, softmax
 from embedkit.core.methods.adjust import erm_head
 from embedkit.core.methods.descent import usual_scaling
 from embedkit.core.methods.retrain import ROLE_WORDS
 from embedkit.core.sample import capped
+from embedkit.core.scaling import outputs_for
 from embedkit.core.task import Fit, Task
 from embedkit.errors import EmbedkitError, require_positive
 
@@ -51,20 +52,21 @@ class Afr:
         task.require_every_class(labels, POOL)
         grid = list(product(self.gammas, self.penalties))
         gammas, penalties = np.array(grid, np.float32).T[:, :, None]
-        inputs, start = scaling.with_ones(task.features[rows]), to_stack(erm_head(task), scaling, 1)
-        confidence = np.exp(-Forward.of(start, inputs).losses(labels))
+        start, basis = erm_head(task), Basis.of(inputs := scaling.read(task.features, rows))
+        inputs, origin = basis.onto(inputs), basis.onto(scaling.to_weights(start))[None]
+        confidence = np.exp(-Forward.of(origin, inputs).losses(labels))
         weights = softmax(np.log(balanced_weights(labels)) - gammas * confidence)
-        stack, candidates = start.repeat(len(grid), axis=0), []
+        moves, candidates = np.zeros((len(grid), *origin.shape[1:]), np.float32), []
         for step in range(1, self.steps + 1):
-            gradient = Forward.of(stack, inputs).gradient(labels, weights)
-            gradient += 2 * penalties[:, None] * (stack - start)
-            stack -= (
-                self.rate * gradient / np.maximum(np.linalg.norm(gradient, axis=(1, 2), keepdims=True), 1)
-            )
+            gradient = Forward.of(origin + moves, inputs).gradient(labels, weights)
+            gradient += 2 * penalties[:, None] * moves
+            moves -= self.rate / np.maximum(lengths(gradient), 1) * gradient
             if step in _stops(self.steps):
+                changes = map(scaling.to_head, basis.back(moves))
+                heads = (Head(start.weight + change.weight, start.bias + change.bias) for change in changes)
                 candidates += [
                     Fit(head, {"gamma": gamma, "penalty": penalty, "rate": self.rate, "steps": step})
-                    for head, (gamma, penalty) in zip(from_stack(stack, scaling), grid, strict=True)
+                    for head, (gamma, penalty) in zip(heads, grid, strict=True)
                 ]
         return task.choose(candidates)
 
@@ -94,10 +96,9 @@ class GroupDro:
         task.require_every_class(labels, POOL)
         grid = list(product(self.etas, self.decays))
         etas, decays = np.array(grid, np.float32).T[:, :, None]
-        inputs, stack = (
-            scaling.with_ones(task.features[rows]),
-            to_stack(task.fresh_head(), scaling, len(grid)),
-        )
+        basis = Basis.of(inputs := scaling.read(task.features, rows))
+        inputs = basis.onto(inputs)
+        stack = np.zeros((len(grid), outputs_for(task.classes), inputs.shape[1]), np.float32)
         sizes = np.bincount(cells)
         log_shares, candidates = np.zeros((len(grid), len(sizes))), []
         for step in range(1, self.steps + 1):
@@ -106,8 +107,9 @@ class GroupDro:
             weights = (softmax(log_shares) / sizes)[:, cells]
             stack -= self.rate * (forward.gradient(labels, weights) + decays[:, None] * stack)
             if step in _stops(self.steps):
+                heads = map(scaling.to_head, basis.back(stack))
                 candidates += [
                     Fit(head, {"eta": eta, "decay": decay, "rate": self.rate, "steps": step})
-                    for head, (eta, decay) in zip(from_stack(stack, scaling), grid, strict=True)
+                    for head, (eta, decay) in zip(heads, grid, strict=True)
                 ]
         return task.choose(candidates, last_wins=True)

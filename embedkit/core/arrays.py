@@ -1,0 +1,78 @@
+"""Where a solver's arrays live, and how its steps are run there."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from embedkit.core.threads import row_slices
+
+Array = Any
+
+
+class Arrays:
+    """NumPy for the device `cpu`; torch for any other, `cpu:0` included."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.xp: Any = np
+        if device != "cpu":
+            import torch
+
+            self.xp = torch
+
+    def put(self, array: np.ndarray) -> Array:
+        return self.xp.asarray(np.ascontiguousarray(array), device=self.device)
+
+    def get(self, array: Array) -> np.ndarray:
+        return array if self.xp is np else array.cpu().numpy()
+
+    def run(self, step: Callable[..., None], feeds: Sequence[Any], chunk: int) -> None:
+        """Call `step` with an item of each feed, to their end. Feeds are sliced `chunk` items at a time.
+
+        A step must change its state in place, and take all that varies from its arguments: a GPU replays it.
+        """
+
+        def steps(*inputs: Array) -> None:
+            for items in zip(*inputs, strict=True):
+                step(*items)
+
+        run = Replayed(steps, self.device) if replays(self.device) else steps
+        for part in row_slices(len(feeds[0]), chunk):
+            run(*(self.put(feed[part]) for feed in feeds))
+
+
+def replays(device: str) -> bool:
+    return device.startswith("cuda")
+
+
+class Replayed:
+    """`work`, launched as one CUDA graph from its second call on. Launching tiny kernels outlasts running them."""
+
+    def __init__(self, work: Callable[..., None], device: str) -> None:
+        self.work, self.device = work, device
+        self.inputs: tuple[Array, ...] = ()
+        self.replay: Callable[[], None] | None = None
+
+    def __call__(self, *inputs: Array) -> None:
+        if not self.inputs:
+            self.work(*inputs)  # which also sets up cuBLAS, as a capture may not
+            self.inputs = tuple(tensor.clone() for tensor in inputs)
+        elif len(inputs[0]) != len(self.inputs[0]):
+            self.work(*inputs)
+        else:
+            for held, tensor in zip(self.inputs, inputs, strict=True):
+                held.copy_(tensor)
+            self.replay = self.replay or capture(lambda: self.work(*self.inputs), self.device)
+            self.replay()
+
+
+def capture(work: Callable[[], None], device: str) -> Callable[[], None]:
+    """Record the kernels of `work` without running them. Returns what runs them."""
+    import torch
+
+    with torch.cuda.device(device):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+            work()
+    return graph.replay

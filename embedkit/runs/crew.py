@@ -1,0 +1,117 @@
+"""Helper processes that share a probe's fits. A fit's steps are so short that threads would queue for the GIL.
+
+Unlike a `multiprocessing` pool, a crew neither forks nor imports the user's script, and nothing waits for it:
+this process starts on the jobs at once, and does over any that a helper fails to finish.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from embedkit.core.threads import cores, own_threads
+
+Job = Callable[[Any], Any]  # takes what the crew shares
+
+
+class Crew:
+    def __init__(self, shared: Any, most_helpers: int) -> None:
+        self.shared, self.helpers = shared, list[_Helper]()
+        # In a frozen application, the executable is not Python.
+        self.most_helpers = most_helpers if sys.executable and not getattr(sys, "frozen", False) else 0
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        """The jobs' results, in order. The jobs must pickle, and give the same result anywhere."""
+        available = cores()
+        lanes = max(1, min(available, len(jobs), self.most_helpers + 1))
+        with suppress(OSError):
+            while len(self.helpers) < lanes - 1:
+                self.helpers.append(_Helper())
+        futures = [Future[Any]() for _ in jobs]
+        waiting, share = deque(zip(jobs, futures, strict=True)), available // lanes
+        for helper in self.helpers[: lanes - 1]:
+            threading.Thread(target=helper.work, args=(self.shared, waiting, share), daemon=True).start()
+        try:
+            for job, future in zip(jobs, futures, strict=True):
+                while not future.done() and (taken := _next(waiting)):
+                    taken[1].set_result(_run(taken[0], self.shared, share))
+                yield _run(job, self.shared, share) if future.exception() else future.result()
+        finally:
+            waiting.clear()
+
+    def dismiss(self) -> None:
+        while self.helpers:
+            self.helpers.pop().stop()
+
+
+class _Helper:
+    """It ends with its input, so it outlives no parent by more than one job."""
+
+    def __init__(self) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        )
+        self.turn, self.briefed = threading.Lock(), False
+
+    def work(self, shared: Any, waiting: "deque[tuple[Job, Future[Any]]]", share: int) -> None:
+        with self.turn:
+            taken = None
+            try:
+                self.briefed = self.briefed or self._ask(shared)
+                while taken := _next(waiting):
+                    taken[1].set_result(self._ask((taken[0], share)))
+            except Exception as error:
+                self.process.kill()
+                if taken:
+                    taken[1].set_exception(error)
+
+    def _ask(self, message: Any) -> Any:
+        _send(message, self.process.stdin)
+        assert self.process.stdout
+        return pickle.load(self.process.stdout)
+
+    def stop(self) -> None:
+        self.process.kill()
+        with self.turn, suppress(OSError), self.process:
+            pass  # leaving closes the pipes and reaps the process
+
+
+def _next(waiting: "deque[tuple[Job, Future[Any]]]") -> "tuple[Job, Future[Any]] | None":
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
+
+
+def _run(job: Job, shared: Any, share: int) -> Any:
+    with own_threads(share):
+        return job(shared)
+
+
+def _send(message: Any, pipe: Any) -> None:
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def _serve() -> None:
+    orders, answers, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
+    shared = pickle.load(orders)
+    _send(True, answers)
+    with suppress(EOFError):
+        while True:
+            job, share = pickle.load(orders)
+            _send(_run(job, shared, share), answers)
+
+
+if __name__ == "__main__":
+    _serve()
