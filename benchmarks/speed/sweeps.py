@@ -1,6 +1,6 @@
 """Grids of heads on features in memory, beside torch and liblinear."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -12,12 +12,9 @@ from sklearn.preprocessing import StandardScaler
 import embedkit
 from benchmarks.speed import inputs
 from benchmarks.speed.measure import Bench, heading, ratio, row, seconds
-from embedkit.catalog.methods import METHODS
 from embedkit.core.balance import balanced_subset
 from embedkit.core.groups import groups_of
 from embedkit.core.l1 import fit_l1
-from embedkit.core.partition import make_partition
-from embedkit.core.result import Features, make_task
 
 WATERBIRDS = (4795, 1199, 5794)
 MEHTA_GRID = list(product((1e-2, 1e-3, 1e-4), (1e-4, 1e-5, 1e-6)))
@@ -31,12 +28,13 @@ SELF_VARIANTS = {
 CS = (1.0, 0.7, 0.3, 0.1, 0.07, 0.03, 0.01)
 
 
-def fit_all(features: Features, names: list[str], seeds: tuple[int, ...], device: str) -> None:
-    """Picking, fitting and choosing; the peers are timed on the fitting alone."""
-    for name, seed in product(names, seeds):
-        METHODS[name].fit(
-            make_task(METHODS[name], features, make_partition(features.rows, seed), seed, device)
-        )
+def best_threads(work: Callable[[], object]) -> int:
+    """The number of torch threads that a peer is fastest with: its small steps may not repay a second."""
+    times = {}
+    for threads in (1, torch.get_num_threads()):
+        torch.set_num_threads(threads)
+        times[threads] = seconds(work, 3)
+    return min(times, key=times.__getitem__)
 
 
 def one_head(
@@ -65,8 +63,8 @@ def stacked_heads(x: torch.Tensor, y: torch.Tensor, batches: list[torch.Tensor])
 
 def grids(bench: Bench) -> None:
     heading("Grids at Waterbirds' size", "Job", "Way", "Seconds", "embedkit is")
-    features = embedkit.open_cache(inputs.cache(bench, WATERBIRDS, 2048)).features
-    features = replace(features, values=features.values[:])
+    cache = embedkit.open_cache(inputs.cache(bench, WATERBIRDS, 2048))
+    features, all_threads = cache.features, torch.get_num_threads()
     train = features.rows.in_split("train")
     x = torch.from_numpy(features.values[train]).to(bench.device)
     y = torch.from_numpy(features.rows.labels.codes[train]).long().to(bench.device)
@@ -88,23 +86,31 @@ def grids(bench: Bench) -> None:
                 1e-4,
             )
 
-    one_head(x, y, draws(64, 1), 0.1, 0)
-    stacked = {"heads stacked in torch": lambda: [stacked_heads(x, y, draws(len(x), 20)) for _ in range(3)]}
+    def mehta_stacked() -> None:
+        for _ in range(3):
+            stacked_heads(x, y, draws(len(x), 20))
+
+    one_threads = best_threads(lambda: one_head(x, y, draws(len(x), 1), 0.01, 1e-4))
+    stacked_threads = best_threads(lambda: stacked_heads(x, y, draws(len(x), 2)))
+    mehta = [("a torch loop per head", mehta_by_head, one_threads, 1)]
+    mehta += [("heads stacked in torch", mehta_stacked, stacked_threads, 3)]
     for job, names, seeds, peers in (
+        ("Mehta's grid, 27 heads", ["linear"], (0, 100, 200), mehta),
         (
-            "Mehta's grid, 27 heads",
-            ["linear"],
-            (0, 100, 200),
-            {"a torch loop per head": mehta_by_head, **stacked},
+            "The SELF grid, 99 heads",
+            list(SELF_VARIANTS),
+            (1,),
+            [("a torch loop per head", self_by_head, one_threads, 1)],
         ),
-        ("The SELF grid, 99 heads", list(SELF_VARIANTS), (1,), {"a torch loop per head": self_by_head}),
     ):
-        own = {
-            device: seconds(partial(fit_all, features, names, seeds, device), 3)
-            for device in {"cpu", str(bench.device)}
-        }
-        for way, peer in peers.items():
-            row(job, way, elapsed := seconds(peer), ratio(elapsed / min(own.values())))
+        # The whole call, with picking, choosing and scoring; the peers are timed on the fitting alone.
+        probe = partial(embedkit.probe, cache, names, seeds=seeds, recommend=False)
+        own = {device: seconds(partial(probe, device=device), 3) for device in {"cpu", str(bench.device)}}
+        for way, peer, threads, repeats in peers:
+            torch.set_num_threads(threads)
+            elapsed = seconds(peer, repeats)
+            row(job, f"{way}, threads: {threads}", elapsed, ratio(elapsed / min(own.values())))
+        torch.set_num_threads(all_threads)
         for device, elapsed in own.items():
             row(job, f"**embedkit** on {device}", elapsed, "")
 

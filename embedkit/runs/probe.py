@@ -18,7 +18,6 @@ from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.progress import log
 from embedkit.runs.fitter import Fitter, Fitting
 from embedkit.runs.notes import notes_on
-from embedkit.store.answers import read_answers
 from embedkit.store.cache import Cache, open_cache, work_folder
 from embedkit.store.results import Results, write_results
 
@@ -79,6 +78,8 @@ class Probing:
         self.unanswered = self.features = with_attributes(cache.features, attributes)
         self.answered = np.empty(0, int)
         if not (labels is None or (isinstance(labels, list | tuple) and not labels)):
+            from embedkit.store.answers import read_answers  # which loads pyarrow
+
             answers = read_answers(cache, labels, encoding)
             self.features = with_attributes(replace(cache.features, rows=answers.rows), attributes)
             self.answered = answers.answered
