@@ -1,4 +1,6 @@
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -144,3 +146,25 @@ def test_a_second_writer_is_turned_away(labels, tmp_path):
     with sole_writer(tmp_path / "x.h5"), pytest.raises(EmbedkitError, match="Another process is writing"):
         embedkit.import_features(np.ones((3, 2)), labels, tmp_path / "x.h5")
     assert embedkit.import_features(np.ones((3, 2)), labels, tmp_path / "x.h5").about.width == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no madvise")
+def test_scattered_rows_are_announced_only_while_the_disk_is_being_read(run_cache, monkeypatch):
+    values, asked, blocks_read = open_cache(run_cache).values, [], [0]
+    mapped, whole = values._announce.mapped, run_cache.read_bytes()
+    values._announce.mapped = SimpleNamespace(
+        madvise=lambda *advice: asked.append(advice) or mapped.madvise(*advice)
+    )
+    monkeypatch.setattr(
+        "resource.getrusage", lambda _: SimpleNamespace(ru_inblock=blocks_read[0], ru_majflt=0)
+    )
+    rows = values[np.array([0, -1])]
+    for row, (_, start, length) in zip(rows, asked, strict=True):
+        assert whole[start : start + length].endswith(row.tobytes())
+    values[np.array([1, -2])]
+    assert len(asked) == 2
+    blocks_read[0] += 8
+    values[np.array([1, -2])]
+    blocks_read[0] += 8
+    values[:]  # one sweep needs no help
+    assert len(asked) == 4

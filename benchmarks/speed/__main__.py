@@ -21,6 +21,7 @@ SECTIONS = {
         scale.verbs,
         scale.reruns,
         scale.methods,
+        scale.usual,
         scale.growth,
     )
 }

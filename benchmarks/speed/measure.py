@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,7 +18,8 @@ LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, usage.ru_maxrss, usage.ru_inblock)
 """
 
 
@@ -50,8 +52,14 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return min(times)
 
 
-def command(*arguments: object, data_limit: int | None = None) -> tuple[float, float]:
-    """Seconds and peak megabytes of an embedkit command, start-up included."""
+class Cost(NamedTuple):
+    seconds: float
+    peak_megabytes: float
+    gigabytes_read: float  # from the disk
+
+
+def command(*arguments: object, data_limit: int | None = None) -> Cost:
+    """Of an embedkit command, start-up included."""
     limit = ["prlimit", f"--data={data_limit}"] if data_limit else []
     line = [
         sys.executable,
@@ -67,8 +75,15 @@ def command(*arguments: object, data_limit: int | None = None) -> tuple[float, f
     done = subprocess.run(line, capture_output=True, text=True, env=os.environ)
     if done.returncode:
         raise SystemExit(done.stderr)
-    elapsed, peak = map(float, done.stdout.split())
-    return elapsed, peak / (1e6 if sys.platform == "darwin" else 1e3)
+    elapsed, peak, blocks = map(float, done.stdout.split())
+    return Cost(elapsed, peak / (1e6 if sys.platform == "darwin" else 1e3), blocks * 512 / 1e9)
+
+
+def evict(path: Path) -> None:
+    """Make the next reader fetch the file from the disk."""
+    with path.open("rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def heading(title: str, *columns: str) -> None:

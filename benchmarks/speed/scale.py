@@ -7,7 +7,7 @@ import numpy as np
 
 import embedkit
 from benchmarks.speed import inputs
-from benchmarks.speed.measure import Bench, command, heading, ratio, row, seconds
+from benchmarks.speed.measure import Bench, Cost, command, evict, heading, ratio, row, seconds
 from embedkit.catalog.methods import METHODS
 from embedkit.store.files import remove
 
@@ -22,19 +22,9 @@ GROWTH_METHODS = ("linear", "class-balanced", "dfr", "self", "auto")
 MEMORY_CAP = 4 << 30
 
 
-def probe_command(bench: Bench, cache: Path, name: str, data_limit: int | None = None) -> float:
-    return command(
-        "probe",
-        cache,
-        "-m",
-        name,
-        "--seeds",
-        1,
-        "--no-recommend",
-        "-o",
-        bench.work / "results",
-        data_limit=data_limit,
-    )[0]
+def probe_command(bench: Bench, cache: Path, name: str, data_limit: int | None = None) -> Cost:
+    options = ("-m", name, "--seeds", 1, "--no-recommend", "-o", bench.work / "results")
+    return command("probe", cache, *options, data_limit=data_limit)
 
 
 def methods(bench: Bench) -> None:
@@ -44,25 +34,58 @@ def methods(bench: Bench) -> None:
         times = [
             (
                 seconds(partial(embedkit.probe, cache, [name], seeds=[1], recommend=False)),
-                probe_command(bench, cache, name),
+                probe_command(bench, cache, name).seconds,
             )
             for cache in caches
         ]
         row(f"`{name}`", *(f"{call:.2f} / {whole:.2f}" for call, whole in times))
 
 
-def growth(bench: Bench) -> None:
+def usual(bench: Bench) -> None:
     heading(
-        "Seconds of `probe` with its memory capped at 4 GiB",
-        "Method",
-        "200,000 × 2,048 (1.6 GB)",
-        "2,000,000 × 2,048 (16 GB)",
-        "Growth",
+        "Seconds of `probe` with no options: nine methods, three seeds and a recommendation",
+        "Size",
+        "Python call",
+        "Command",
     )
+    for size, shape in CACHES.items():
+        cache = inputs.cache(bench, *shape)
+        row(
+            size,
+            seconds(partial(embedkit.probe, cache)),
+            command("probe", cache, "-o", bench.work / "results").seconds,
+        )
+
+
+def growth(bench: Bench) -> None:
     caches = inputs.cache(bench, CELEBA, 2048), inputs.cache(bench, (1_600_000, 200_000, 200_000), 2048)
+
+    def from_disk(cache: Path, name: str) -> Cost:
+        evict(cache)
+        return probe_command(bench, cache, name, MEMORY_CAP)
+
+    heading(
+        "Seconds of `probe` from the disk, with its own memory capped at 4 GiB",
+        *("Method", "200,000 × 2,048 (1.6 GB)", "2,000,000 × 2,048 (16 GB)", "Growth", "GB read of the 16"),
+    )
     for name in GROWTH_METHODS:
-        small, large = (probe_command(bench, cache, name, MEMORY_CAP) for cache in caches)
-        row(f"`{name}`", small, large, ratio(large / small))
+        small, large = (from_disk(cache, name) for cache in caches)
+        row(
+            f"`{name}`",
+            small.seconds,
+            large.seconds,
+            ratio(large.seconds / small.seconds),
+            large.gigabytes_read,
+        )
+    heading(
+        "The same 16 GB, with all but 4 GiB of the machine's memory taken", "Method", "Seconds", "GB read"
+    )
+    kilobytes = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    ballast = np.ones(max(0, 1024 * kilobytes - MEMORY_CAP), np.uint8)
+    for name in GROWTH_METHODS:
+        cost = from_disk(caches[1], name)
+        row(f"`{name}`", cost.seconds, cost.gigabytes_read)
+    del ballast
     remove(caches[1])
 
 
@@ -91,7 +114,7 @@ def reruns(bench: Bench) -> None:
                 bench.device,
                 "-o",
                 output,
-            ),
+            )[:2],
         )
 
 
@@ -113,7 +136,7 @@ def verbs(bench: Bench) -> None:
     remove(out)
     out.mkdir()
     np.save(array, np.random.default_rng(0).random((200, 512)))
-    row("`--help`", min(command("--help")[0] for _ in range(5)), "")
+    row("`--help`", min(command("--help").seconds for _ in range(5)), "")
     for arguments, output, call in (
         (["list", "methods"], None, lambda: embedkit.list_catalog("methods")),
         (["inspect", data], None, lambda: embedkit.inspect(data)),

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +14,7 @@ from embedkit.core.head import blocks
 from embedkit.errors import EmbedkitError
 
 FLOAT, CHECKSUM = np.dtype("<f4"), np.dtype("<u8")
+DENSE_SPAN = 3  # rows that are a third of their span are quicker to read in one sweep
 
 
 class DamagedCache(EmbedkitError):
@@ -41,7 +43,7 @@ class StoredFeatures:
         mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
         self._values = np.frombuffer(mapped, FLOAT, size * width, layout.values_offset).reshape(size, width)
         self.checksums = np.frombuffer(mapped, CHECKSUM, size, layout.checksums_offset)
-        self._checked = np.zeros(size, bool)
+        self._checked, self._announce = np.zeros(size, bool), _Announcer(mapped, layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process maps the file for itself."""
@@ -49,7 +51,9 @@ class StoredFeatures:
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         rows = np.asarray(rows) if isinstance(rows, np.ndarray | list) else np.arange(self.shape[0])[rows]
-        values = self._values.take(np.flatnonzero(rows) if rows.dtype == bool else rows, axis=0)
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        self._announce(rows)
+        values = self._values.take(rows, axis=0)
         if not self._checked[rows].all():
             wrong = row_checksums(values.reshape(-1, self.shape[1])) != self.checksums[rows].ravel()
             if wrong.any():
@@ -64,6 +68,29 @@ class StoredFeatures:
             np.concatenate([row_checksums(self._values[p[0] : p[-1] + 1]) for p in parts]) == self.checksums
         )
         return self._checked.copy()
+
+
+class _Announcer:
+    """Asks the system for scattered rows all at once. Left alone, it reads some hundred kB around each in turn."""
+
+    def __init__(self, mapped: mmap.mmap, layout: Layout) -> None:
+        self.mapped, self.layout, self.disk_reads = mapped, layout, -1
+
+    def __call__(self, rows: np.ndarray) -> None:
+        if sys.platform == "win32" or not rows.size:
+            return
+        import resource
+
+        usage, before = resource.getrusage(resource.RUSAGE_SELF), self.disk_reads
+        self.disk_reads = usage.ru_inblock + usage.ru_majflt
+        # If nothing has come from the disk since the last rows, the file is in memory.
+        if self.disk_reads == before or np.ptp(rows) < DENSE_SPAN * rows.size:
+            return
+        size, length = self.layout.shape[0], self.layout.shape[1] * FLOAT.itemsize
+        for start in (self.layout.values_offset + np.unique(rows % size).astype(np.int64) * length).tolist():
+            self.mapped.madvise(
+                mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, length + start % mmap.PAGESIZE
+            )
 
 
 def _stamp(handle: BinaryIO) -> tuple[int, ...]:
