@@ -158,13 +158,13 @@ def test_scattered_rows_are_announced_only_while_the_disk_is_being_read(run_cach
     monkeypatch.setattr(
         "resource.getrusage", lambda _: SimpleNamespace(ru_inblock=blocks_read[0], ru_majflt=0)
     )
-    rows = values[np.array([0, -1])]
+    rows = values[np.array([0, 50])]
     for row, (_, start, length) in zip(rows, asked, strict=True):
         assert whole[start : start + length].endswith(row.tobytes())
-    values[np.array([1, -2])]
+    values[np.array([1, 49])]
     assert len(asked) == 2
     blocks_read[0] += 8
-    values[np.array([1, -2])]
+    values[np.array([1, 49])]
     blocks_read[0] += 8
     values[:]  # one sweep needs no help
     assert len(asked) == 4

@@ -17,6 +17,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import embedkit
 from embedkit.catalog.methods import METHODS
 from embedkit.core import fullbatch, head, l1, minibatch
+from embedkit.core.methods import dfr
 from embedkit.core.partition import make_partition
 from embedkit.core.result import run_method
 from embedkit.core.threads import cores, own_threads, product, side_by_side
@@ -133,6 +134,7 @@ def test_a_head_is_the_same_on_any_number_of_threads(name, monkeypatch):
 
     whole = fitted(1)
     monkeypatch.setattr(minibatch, "THREAD_VALUES", 100)
+    monkeypatch.setattr(dfr, "HELD_VALUES", 0)
     monkeypatch.setattr(l1, "THREAD_VALUES", 0)
     monkeypatch.setattr(fullbatch, "PIECE_WORK", 0)
     monkeypatch.setattr(fullbatch, "FEWEST_PIECE_ROWS", 50)

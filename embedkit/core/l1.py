@@ -9,9 +9,9 @@ from functools import partial
 
 import numpy as np
 
-from embedkit.core.head import Head
+from embedkit.core.head import Head, Matrix
 from embedkit.core.lasso import lasso_step
-from embedkit.core.threads import side_by_side
+from embedkit.core.threads import row_slices, side_by_side
 
 GAP = 1e-3  # a fit stops once its objective is within this share of the dual bound
 # When the penalty is much of the objective, the gap overstates the distance to the minimum many times over.
@@ -22,14 +22,15 @@ GROWTH, SPARE = 1.15, 30  # the working set holds at most GROWTH × the non-zero
 DAMPING = 1e-5  # outweighs float32 rounding, which could make a singular Hessian indefinite
 FLAT = 0.05  # a row stays out of the Hessian if it adds less than this share of the average row
 # Smaller subsets make calls too short for threads; and all that are fitted at once hold at most so many values.
-THREAD_VALUES, MOST_VALUES = 1 << 21, 1 << 27
+THREAD_VALUES, MOST_VALUES = 1 << 21, 3 << 27
 WARM_ROWS_PER_FEATURE = 8
+PIECE = 64  # rows or columns copied at a time
 COSTLY_HESSIAN = 1e8  # multiplications
 STALE = 0.3  # a Hessian is formed anew once the rows' curvatures have changed by this share
 
 
 def fit_l1(
-    features: np.ndarray, labels: np.ndarray, classes: int, subsets: Sequence[np.ndarray], cs: Sequence[float]
+    features: Matrix, labels: np.ndarray, classes: int, subsets: Sequence[np.ndarray], cs: Sequence[float]
 ) -> list[list[Head]]:
     """A head for each subset of rows and each C, as `[subset][c]`; one-versus-rest beyond two classes."""
     values = len(subsets[0]) * features.shape[1]
@@ -52,11 +53,14 @@ def fit_l1(
     return [_heads(weights.transpose(1, 0, 2)) for weights in fits]
 
 
-def _columns(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _columns(features: Matrix, rows: np.ndarray) -> np.ndarray:
     """`features[rows].T` above a row of ones, so that a working set is cheap to gather."""
-    columns = np.ones((features.shape[1] + 1, len(rows)), np.float32)
-    for start in range(0, len(rows), 8):  # few rows stay in cache: three times as fast as one transpose
-        columns[:-1, start : start + 8] = features[rows[start : start + 8]].T
+    columns = np.empty((features.shape[1] + 1, len(rows)), np.float32)
+    columns[-1] = 1
+    for part in row_slices(len(rows), PIECE):
+        values, target = features[rows[part]], columns[:-1, part]
+        for few in row_slices(len(values), 8):  # these stay in cache: three times as fast as one transpose
+            target[:, few] = values[few].T
     return columns
 
 
@@ -90,6 +94,7 @@ def _minimise(columns: np.ndarray, signs: np.ndarray, penalty: float, start: np.
         work = _working_set(weight, gradient, penalty)
         curvature, current = errors * (1 - errors), weight[work]
         if hessian is None or not hessian.serves(work, curvature):
+            del hessian  # before the next takes as much memory
             hessian = _Hessian(columns, work, curvature)
         step = lasso_step(hessian.over(work), gradient[work], current, penalty)
         change = signs * _combined(columns, work, step)
@@ -135,10 +140,11 @@ class _Hessian:
 
     def __init__(self, columns: np.ndarray, work: np.ndarray, curvature: np.ndarray) -> None:
         self.columns, self.curvature, self.members = columns, curvature, work
-        chosen = columns[work]
-        traces = curvature * np.einsum("ij,ij->j", chosen, chosen)  # a well-fitted outlier still counts
+        pieces = (columns[work[part]] for part in row_slices(len(work), PIECE))
+        # A well-fitted outlier still counts.
+        traces = curvature * sum(np.einsum("ij,ij->j", piece, piece) for piece in pieces)
         self.rows = np.flatnonzero((curvature > FLAT * curvature.mean()) | (traces > FLAT * traces.mean()))
-        self.blocks = [self._weighted(chosen)]
+        self.blocks = [self._weighted(work)]
         self.values = _damped_gram(self.blocks[0])
 
     def serves(self, work: np.ndarray, curvature: np.ndarray) -> bool:
@@ -149,7 +155,7 @@ class _Hessian:
         if work is self.members:
             return self.values
         if len(new := np.setdiff1d(work, self.members)):
-            block = self._weighted(self.columns[new])
+            block = self._weighted(new)
             across = np.vstack([old @ block.T for old in self.blocks])
             self.values = np.block([[self.values, across], [across.T, _damped_gram(block)]])
             self.members, self.blocks = np.append(self.members, new), [*self.blocks, block]
@@ -158,8 +164,10 @@ class _Hessian:
         return self.values[places[work]].take(places[work], axis=1)
 
     def _weighted(self, chosen: np.ndarray) -> np.ndarray:
-        weighted = chosen.take(self.rows, axis=1)
-        weighted *= np.sqrt(self.curvature[self.rows], dtype=np.float32)
+        weighted = np.empty((len(chosen), len(self.rows)), np.float32)
+        roots = np.sqrt(self.curvature[self.rows], dtype=np.float32)
+        for part in row_slices(len(chosen), PIECE):
+            np.multiply(self.columns[chosen[part]].take(self.rows, axis=1), roots, out=weighted[part])
         return weighted
 
 

@@ -1,6 +1,7 @@
 """The original deep feature reweighting: L1 fits on group-balanced subsets of val, averaged."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from embedkit.core.l1 import fit_l1
 from embedkit.core.task import Fit, Task
 from embedkit.core.threads import side_by_side
 from embedkit.errors import require_positive
+
+HELD_VALUES = 1 << 26
 
 
 def moments(features: Matrix, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -52,6 +55,26 @@ class Dfr:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class _Standardised:
+    """Some rows of the features, read and standardised when asked for."""
+
+    features: Matrix
+    rows: np.ndarray
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), self.features.shape[1]
+
+    def __getitem__(self, places: Any) -> np.ndarray:
+        values = self.features[self.rows[places]]
+        values -= self.mean
+        values /= self.deviation
+        return values
+
+
 def _balanced_fits(
     task: Task, rows: np.ndarray, repeats: int, cs: tuple[float, ...], purpose: str
 ) -> list[list[Head]]:
@@ -59,9 +82,9 @@ def _balanced_fits(
     subsets = [rows[balanced_subset(cells, task.random(purpose, repeat))] for repeat in range(repeats)]
     used = np.unique(np.concatenate(subsets))
     mean, deviation = moments(task.features, used if purpose == "tune" else rows)
-    values = task.features[used]
-    values -= mean
-    values /= deviation
+    values: Matrix = _Standardised(task.features, used, mean, deviation)
+    if len(used) * values.shape[1] <= HELD_VALUES:
+        values = values[:]
     places = [np.searchsorted(used, subset) for subset in subsets]
     heads = fit_l1(values, task.labels.classes(used), task.classes, places, cs)
     return [[head.on_raw(mean, deviation) for head in path] for path in heads]
