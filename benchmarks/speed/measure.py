@@ -4,7 +4,8 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -58,20 +59,9 @@ class Cost(NamedTuple):
     gigabytes_read: float  # from the disk
 
 
-def command(*arguments: object, data_limit: int | None = None) -> Cost:
+def command(*arguments: object) -> Cost:
     """Of an embedkit command, start-up included."""
-    limit = ["prlimit", f"--data={data_limit}"] if data_limit else []
-    line = [
-        sys.executable,
-        "-S",
-        "-c",
-        LAUNCHER,
-        *limit,
-        sys.executable,
-        "-m",
-        "embedkit",
-        *map(str, arguments),
-    ]
+    line = [sys.executable, "-S", "-c", LAUNCHER, sys.executable, "-m", "embedkit", *map(str, arguments)]
     done = subprocess.run(line, capture_output=True, text=True, env=os.environ)
     if done.returncode:
         raise SystemExit(done.stderr)
@@ -84,6 +74,15 @@ def evict(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def memory_taken(but: int) -> Iterator[None]:
+    """Leave only so many bytes for commands and for the system's file cache. Swap would undo this."""
+    kilobytes = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    ballast = torch.ones(max(0, 1024 * kilobytes - but), dtype=torch.uint8)
+    yield
+    del ballast
 
 
 def heading(title: str, *columns: str) -> None:

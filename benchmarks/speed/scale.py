@@ -7,24 +7,27 @@ import numpy as np
 
 import embedkit
 from benchmarks.speed import inputs
-from benchmarks.speed.measure import Bench, Cost, command, evict, heading, ratio, row, seconds
+from benchmarks.speed.measure import Bench, Cost, command, evict, heading, memory_taken, ratio, row, seconds
 from embedkit.catalog.methods import METHODS
 from embedkit.store.files import remove
 
-CELEBA = (160_000, 20_000, 20_000)
+CELEBA, TEN_CELEBAS = (160_000, 20_000, 20_000), (1_600_000, 200_000, 200_000)
 CACHES = {
     "Waterbirds": ((4795, 1199, 5794), 2048, 2),
     "CelebA": (CELEBA, 2048, 2),
     "MultiNLI": ((206_000, 82_000, 124_000), 768, 3),
     "Waterbirds, 100 classes": ((4795, 1199, 5794), 2048, 100),
 }
-GROWTH_METHODS = ("linear", "class-balanced", "dfr", "self", "auto")
-MEMORY_CAP = 4 << 30
+GROWTH_METHODS = {
+    2: ("erm", "linear", "class-balanced", "dfr", "self", "auto"),
+    100: ("linear", "class-balanced", "self", "auto"),  # dfr would be 2,700 fits of a few seconds each
+}
+MEMORY_LEFT = 4 << 30
 
 
-def probe_command(bench: Bench, cache: Path, name: str, data_limit: int | None = None) -> Cost:
+def probe_command(bench: Bench, cache: Path, name: str) -> Cost:
     options = ("-m", name, "--seeds", 1, "--no-recommend", "-o", bench.work / "results")
-    return command("probe", cache, *options, data_limit=data_limit)
+    return command("probe", cache, *options)
 
 
 def methods(bench: Bench) -> None:
@@ -48,8 +51,8 @@ def usual(bench: Bench) -> None:
         "Python call",
         "Command",
     )
-    for size, shape in CACHES.items():
-        cache = inputs.cache(bench, *shape)
+    for size in ("Waterbirds", "CelebA"):
+        cache = inputs.cache(bench, *CACHES[size])
         row(
             size,
             seconds(partial(embedkit.probe, cache)),
@@ -57,36 +60,31 @@ def usual(bench: Bench) -> None:
         )
 
 
+def _from_disk(bench: Bench, cache: Path, name: str) -> Cost:
+    evict(cache)
+    return probe_command(bench, cache, name)
+
+
 def growth(bench: Bench) -> None:
-    caches = inputs.cache(bench, CELEBA, 2048), inputs.cache(bench, (1_600_000, 200_000, 200_000), 2048)
-
-    def from_disk(cache: Path, name: str) -> Cost:
-        evict(cache)
-        return probe_command(bench, cache, name, MEMORY_CAP)
-
     heading(
-        "Seconds of `probe` from the disk, with its own memory capped at 4 GiB",
-        *("Method", "200,000 × 2,048 (1.6 GB)", "2,000,000 × 2,048 (16 GB)", "Growth", "GB read of the 16"),
+        "Seconds of `probe` from the disk, with all but 4 GiB of the machine's memory taken",
+        *(
+            "Method",
+            "Classes",
+            "200,000 × 2,048 (1.6 GB)",
+            "2,000,000 × 2,048 (16 GB)",
+            "Growth",
+            "GB read of the 16",
+        ),
     )
-    for name in GROWTH_METHODS:
-        small, large = (from_disk(cache, name) for cache in caches)
-        row(
-            f"`{name}`",
-            small.seconds,
-            large.seconds,
-            ratio(large.seconds / small.seconds),
-            large.gigabytes_read,
-        )
-    heading(
-        "The same 16 GB, with all but 4 GiB of the machine's memory taken", "Method", "Seconds", "GB read"
-    )
-    kilobytes = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
-    ballast = np.ones(max(0, 1024 * kilobytes - MEMORY_CAP), np.uint8)
-    for name in GROWTH_METHODS:
-        cost = from_disk(caches[1], name)
-        row(f"`{name}`", cost.seconds, cost.gigabytes_read)
-    del ballast
-    remove(caches[1])
+    for classes, names in GROWTH_METHODS.items():
+        caches = [inputs.cache(bench, sizes, 2048, classes) for sizes in (CELEBA, TEN_CELEBAS)]
+        with memory_taken(but=MEMORY_LEFT):
+            for name in names:
+                small, large = (_from_disk(bench, cache, name) for cache in caches)
+                growth = ratio(large.seconds / small.seconds)
+                row(f"`{name}`", classes, small.seconds, large.seconds, growth, large.gigabytes_read)
+        remove(caches[1])
 
 
 def reruns(bench: Bench) -> None:

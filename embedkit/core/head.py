@@ -1,6 +1,6 @@
 """The linear last layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -59,10 +59,23 @@ def blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:
 
 def stacked_logits(heads: Sequence[Head], features: Matrix, rows: np.ndarray) -> np.ndarray:
     """Logits as heads × rows × classes, from one pass over the rows."""
+    return _over_rows(heads, features, rows, lambda logits: logits)
+
+
+def stacked_predictions(heads: Sequence[Head], features: Matrix, rows: np.ndarray) -> np.ndarray:
+    """Classes as heads × rows, without ever holding all the logits."""
+    return _over_rows(heads, features, rows, lambda logits: logits.argmax(axis=2))
+
+
+def _over_rows(
+    heads: Sequence[Head], features: Matrix, rows: np.ndarray, keep: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
     stack = Head(np.concatenate([h.weight for h in heads]), np.concatenate([h.bias for h in heads]))
-    parts = blocks(rows, features.shape[1])
-    logits = np.concatenate(side_by_side(lambda block: stack.logits(features[block]), parts))
-    return logits.reshape(len(rows), len(heads), len(heads[0].bias)).transpose(1, 0, 2)
+
+    def of_block(block: np.ndarray) -> np.ndarray:
+        return keep(stack.logits(features[block]).reshape(len(block), len(heads), len(heads[0].bias)))
+
+    return np.concatenate(side_by_side(of_block, blocks(rows, features.shape[1]))).swapaxes(0, 1)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

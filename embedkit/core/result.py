@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from embedkit.core.groups import groups_of
-from embedkit.core.head import Head, Matrix, stacked_logits
+from embedkit.core.head import Head, Matrix, stacked_predictions
 from embedkit.core.metrics import Scores, score
 from embedkit.core.partition import Partition
 from embedkit.core.rows import Rows
@@ -104,7 +104,7 @@ def run_method(
 
 
 def correct(head: Head, features: Features, rows: np.ndarray) -> np.ndarray:
-    return stacked_logits([head], features.values, rows)[0].argmax(axis=1) == features.rows.labels.codes[rows]
+    return stacked_predictions([head], features.values, rows)[0] == features.rows.labels.codes[rows]
 
 
 def evaluate(head: Head, features: Features, rows: np.ndarray, train: np.ndarray) -> Scores:

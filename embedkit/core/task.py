@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from embedkit.core.groups import Groups, by_class, groups_of
-from embedkit.core.head import Head, Matrix, stacked_logits
+from embedkit.core.head import Head, Matrix, stacked_predictions
 from embedkit.core.infer import mistake_groups, nearest_class
 from embedkit.core.metrics import worst_group_accuracy
 from embedkit.core.partition import ROLES, Partition
@@ -160,8 +160,7 @@ class Task:
         """The candidate that does best on the worst of the `groups` of `rows`. `way` goes on record."""
         candidates = _finite(candidates)
         truth = groups.classes[groups.members.max(axis=0)]
-        logits = stacked_logits([fit.head for fit in candidates], self.features, rows)
-        correct = logits.argmax(axis=2) == truth
+        correct = stacked_predictions([fit.head for fit in candidates], self.features, rows) == truth
         scores = np.array([worst_group_accuracy(hits, groups) for hits in correct])
         # Where every sound head misses a tiny group, one that is mostly wrong could win by a lucky row.
         scores -= correct.mean(axis=1) < FAR_BELOW_CHANCE / self.classes
