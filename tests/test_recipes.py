@@ -18,9 +18,9 @@ from embedkit.core.groups import groups_of
 from embedkit.core.partition import make_partition
 from embedkit.core.rows import Categorical, Rows
 from embedkit.errors import EmbedkitError
-from embedkit.report.comparison import Block, Comparison, Entry, Figure
 from embedkit.report.recipe_plots import draw, write_plots
 from embedkit.report.recipe_tables import as_latex, as_markdown, grid, write_tables
+from embedkit.report.reproduction import Block, Entry, Figure, Reproduction
 from embedkit.runs.reproduce.datasets import find_datasets
 from embedkit.runs.reproduce.plan import Choices, make_plan
 from embedkit.store.recipes import Published, read_recipe, recipe_names
@@ -275,7 +275,7 @@ def test_worst_groups_come_from_val_and_never_from_test():
 
 
 def comparison_of(*entries, recipe="labonte-figure2", dataset="Birds"):
-    return Comparison(read_recipe(recipe), (Block(dataset, entries),))
+    return Reproduction(read_recipe(recipe), (Block(dataset, entries),))
 
 
 def entry(name, values=(), theirs=None, **rest):
@@ -284,8 +284,8 @@ def entry(name, values=(), theirs=None, **rest):
 
 def test_a_table_shows_ours_theirs_and_the_difference():
     theirs = Published(85.0, 0.5, "85.0 ± 0.5")
-    comparison = comparison_of(entry("ran", (80, 82, 87), theirs), entry("other", (), theirs, quoted=True))
-    assert grid(comparison.recipe, comparison.blocks[0])[1:] == [
+    reproduction = comparison_of(entry("ran", (80, 82, 87), theirs), entry("other", (), theirs, quoted=True))
+    assert grid(reproduction.recipe, reproduction.blocks[0])[1:] == [
         ["ran", "83.0 ± 3.6", "85.0 ± 0.5", "−2.0"],
         ["other", "", "85.0 ± 0.5 (quoted)", ""],
     ]
@@ -305,17 +305,17 @@ def test_any_name_stays_text_in_markdown(name):
 
 def test_names_stay_text_in_latex_spreadsheets_and_plots(tmp_path):
     name = r"=50% & $\input{a_b}$"
-    comparison = comparison_of(entry(name, (1,), Published(3, None, "3")), dataset=r"$\nonsense$")
-    assert r"=50\% \& \$\textbackslash{}input\{a\_b\}\$ & 1.0 & 3 & $-$2.0 \\" in as_latex(comparison)
-    with write_tables(comparison, tmp_path / "t")[2].open() as file:
+    reproduction = comparison_of(entry(name, (1,), Published(3, None, "3")), dataset=r"$\nonsense$")
+    assert r"=50\% \& \$\textbackslash{}input\{a\_b\}\$ & 1.0 & 3 & $-$2.0 \\" in as_latex(reproduction)
+    with write_tables(reproduction, tmp_path / "t")[2].open() as file:
         (record,) = csv.DictReader(file)
     assert (record["row"], record["difference"]) == (f"'{name}", "-2.0")
-    assert write_plots(comparison, tmp_path / "t")[0].read_bytes().startswith(b"\x89PNG")
+    assert write_plots(reproduction, tmp_path / "t")[0].read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_plot_never_draws_a_published_figure_as_ours():
-    comparison = comparison_of(entry("ran", (70, 80)), entry("other", (), Published(90)))
-    (axes,) = draw(comparison, comparison.recipe.plots[0]).axes
+    reproduction = comparison_of(entry("ran", (70, 80)), entry("other", (), Published(90)))
+    (axes,) = draw(reproduction, reproduction.recipe.plots[0]).axes
     assert [(bar.get_width(), bar.get_facecolor() == (1, 1, 1, 1)) for bar in axes.patches] == [
         (75, False),
         (90, True),

@@ -54,7 +54,7 @@ def command(
 ) -> None:
     """Make a table or figure of the papers, on their benchmarks or on your data."""
     from embedkit.report.outlook import outlook_view
-    from embedkit.report.recipe_tables import comparison_view
+    from embedkit.report.recipe_tables import reproduction_view
 
     if json and not dry_run:
         raise EmbedkitError("--json goes with --dry-run. A real run writes its figures to a CSV file.")
@@ -77,7 +77,7 @@ def command(
     )
     if dry_run:
         return show_json(found) if json else show(outlook_view(found))
-    show(comparison_view(found))
+    show(reproduction_view(found))
     show(f"Wrote {', '.join(map(str, found.files))}.")
     if found.failures:
         raise Exit(1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,12 @@ class Weights:
 
     backbone: Backbone
     spec: BackboneSpec
+    precision: str  # as asked for
     early: Path | None = None
 
-    def fingerprint(self, compute: Compute) -> str:
-        return fingerprint(self.backbone.fingerprint(with_head=self.early is not None), compute.precision)
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.backbone.fingerprint(with_head=self.early is not None), self.precision)
 
 
 class Runner:
@@ -81,7 +84,9 @@ class Extractor:
         backbone = loaded or load_backbone(spec)
         require_same_kind(backbone, manifest)
         self.classes = class_order(backbone, spec, manifest.rows.classes, insist=bool(run or spec.checkpoint))
-        self.final = Weights(replace(backbone, trained_head=self.classes is not None), spec)
+        self.final = Weights(
+            replace(backbone, trained_head=self.classes is not None), spec, compute.precision
+        )
         self.head = self.final.backbone.head()
         self.early_files = {
             f"{index}: {Path(path).name}": Path(path) for index, path in enumerate(spec.early, 1)
@@ -94,7 +99,7 @@ class Extractor:
             "preprocessing": backbone.steps.describe(),
             "pooling": backbone.pooling,
             "sources": [str(path.absolute()) for path in (*backbone.sources, *self.early_files.values())],
-            "fingerprint": self.final.fingerprint(compute),
+            "fingerprint": self.final.fingerprint,
         }
         if spec.checkpoint:
             log.info(
@@ -106,9 +111,7 @@ class Extractor:
         if isinstance(backbone.steps, TextSteps):
             self.provenance["truncated"] = warn_of_cut_texts(backbone, manifest, " (see --max-length)")
         # A bad early file should stop the job before the long pass, not after it.
-        self.provenance["early_fingerprints"] = {
-            name: weights.fingerprint(compute) for name, weights in self.early()
-        }
+        self.provenance["early_fingerprints"] = {name: weights.fingerprint for name, weights in self.early()}
 
     def early(self) -> Iterator[tuple[str, Weights]]:
         """The early checkpoints, one at a time in one spare model."""
@@ -121,7 +124,7 @@ class Extractor:
                 raise EmbedkitError(
                     f"{path} has no head like the final model's. Give a checkpoint of the same training."
                 )
-            yield name, Weights(backbone, spec, path)
+            yield name, replace(self.final, backbone=backbone, early=path)
 
     def fill(self, title: str, weights: Weights, job: Job) -> dict[bytes, str]:
         """Run the job. Returns why some inputs gave nothing, by digest."""

@@ -30,6 +30,7 @@ class _Order:
     """Which weights a worker is to load, and how to run them."""
 
     fingerprint: str
+    trained_head: bool
     compute: Compute
     spec: BackboneSpec = field(compare=False)
     early: Path | None = field(compare=False)
@@ -62,7 +63,9 @@ class RayRunner(Runner):
         return failed
 
     def _order(self, weights: Weights) -> _Order:
-        return _Order(weights.fingerprint(self.compute), self.compute, weights.spec, weights.early)
+        return _Order(
+            weights.fingerprint, weights.backbone.trained_head, self.compute, weights.spec, weights.early
+        )
 
 
 @lru_cache(maxsize=1)
@@ -70,8 +73,9 @@ def _weights(order: _Order) -> Weights:
     backbone = load_backbone(order.spec)
     if order.early:
         backbone = load_checkpoint(backbone, order.early, order.spec.checkpoint_prefix)
-    weights = Weights(backbone, order.spec, order.early)
-    if weights.fingerprint(order.compute) != order.fingerprint:
+    backbone = replace(backbone, trained_head=order.trained_head)
+    weights = Weights(backbone, order.spec, order.compute.precision, order.early)
+    if weights.fingerprint != order.fingerprint:
         raise EmbedkitError(
             f"A Ray worker has other weights or preprocessing for {order.spec.name} than this machine. "
             "Give all machines the same files and library versions."
@@ -80,12 +84,7 @@ def _weights(order: _Order) -> Weights:
 
 
 def _tune(order: _Order, inputs: Sequence[Any]) -> tuple[Tuning, str]:
-    weights = _weights(order)
-    headless = replace(
-        weights,
-        backbone=replace(weights.backbone, trained_head=order.spec.head and weights.backbone.trained_head),
-    )
-    return Runner(order.compute).tune(headless, inputs)
+    return Runner(order.compute).tune(_weights(order), inputs)
 
 
 _embedders: dict[tuple[_Order, Tuning], Embedder] = {}

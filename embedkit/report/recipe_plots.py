@@ -1,4 +1,4 @@
-"""A comparison as plots, with a panel for each dataset. Published figures are hollow, and ours are filled."""
+"""A reproduction's figures as plots, with a panel for each dataset. Published figures are hollow, and ours are filled."""
 
 from collections.abc import Sequence
 from io import BytesIO
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from embedkit.catalog.metrics import ALL_METRICS
-from embedkit.report.comparison import Block, Comparison, Entry
+from embedkit.report.reproduction import Block, Entry, Reproduction
 from embedkit.store.files import replacing
 from embedkit.store.recipes import Plot, Recipe
 
@@ -38,13 +38,13 @@ STYLE: dict[Any, Any] = {
 Legend = dict[str, Any]  # a handle for each label
 
 
-def write_plots(comparison: Comparison, stem: Path) -> list[Path]:
-    plots, paths = comparison.recipe.plots, []
+def write_plots(reproduction: Reproduction, stem: Path) -> list[Path]:
+    plots, paths = reproduction.recipe.plots, []
     for number, plot in enumerate(plots, 1):
         import matplotlib
 
         with matplotlib.rc_context(STYLE):
-            figure = draw(comparison, plot)
+            figure = draw(reproduction, plot)
             for suffix in ("png", "pdf"):
                 figure.savefig(content := BytesIO(), format=suffix, dpi=150)
                 paths.append(stem.with_name(f"{stem.name}{f'-{number}' * (len(plots) > 1)}.{suffix}"))
@@ -53,11 +53,11 @@ def write_plots(comparison: Comparison, stem: Path) -> list[Path]:
     return paths
 
 
-def draw(comparison: Comparison, plot: Plot) -> "Figure":
+def draw(reproduction: Reproduction, plot: Plot) -> "Figure":
     """A figure with no pyplot behind it, so it needs no display and leaves the user's backend alone."""
     from matplotlib.figure import Figure
 
-    blocks = [block for block in comparison.blocks if block.ran] or list(comparison.blocks)
+    blocks = [block for block in reproduction.blocks if block.ran] or list(reproduction.blocks)
     shown = [[e for e in block.entries if e.name in plot.rows or not plot.rows] for block in blocks]
     columns = min(len(blocks), 2)
     rows = -(-len(blocks) // columns)
@@ -68,12 +68,12 @@ def draw(comparison: Comparison, plot: Plot) -> "Figure":
         axes = figure.add_subplot(rows, columns, place + 1)
         axes.set_title(block.dataset + " (not run)" * (not block.ran))
         if plot.kind == "lines":
-            legend |= _lines(axes, plot, entries, comparison.recipe, block)
+            legend |= _lines(axes, plot, entries, reproduction.recipe, block)
         else:
             legend |= (_bars if plot.kind == "bars" else _scatter)(axes, plot, entries)
         if plot.kind == "bars" and place % columns:
             axes.tick_params(labelleft=False)
-    figure.suptitle(plot.title or comparison.recipe.title, fontweight="bold", wrap=True)
+    figure.suptitle(plot.title or reproduction.recipe.title, fontweight="bold", wrap=True)
     if legend:
         wide = min(len(legend), 2 + columns)
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=wide)

@@ -1,4 +1,4 @@
-"""A comparison as Markdown, LaTeX, CSV and a terminal's table. Names stay plain text in each."""
+"""A reproduction's figures as Markdown, LaTeX, CSV and a terminal's table. Names stay plain text in each."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from embedkit.catalog.metrics import ALL_METRICS
-from embedkit.report.comparison import Block, Comparison, Entry, Figure
 from embedkit.report.console import table
+from embedkit.report.reproduction import Block, Entry, Figure, Reproduction
 from embedkit.store.files import write_text
 from embedkit.store.recipes import Recipe
 from embedkit.store.spreadsheet import write_csv
@@ -34,11 +34,11 @@ LATEX = {
 }
 
 
-def write_tables(comparison: Comparison, stem: Path) -> list[Path]:
+def write_tables(reproduction: Reproduction, stem: Path) -> list[Path]:
     paths = [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("md", "tex", "csv")]
-    write_text(paths[0], as_markdown(comparison))
-    write_text(paths[1], as_latex(comparison))
-    write_csv(paths[2], CSV_HEADER, _records(comparison))
+    write_text(paths[0], as_markdown(reproduction))
+    write_text(paths[1], as_latex(reproduction))
+    write_csv(paths[2], CSV_HEADER, _records(reproduction))
     return paths
 
 
@@ -72,10 +72,10 @@ def _theirs(entry: Entry, metric: str) -> str:
     return published.text + " (quoted)" * entry.quoted if published else ""
 
 
-def remarks(comparison: Comparison) -> list[str]:
+def remarks(reproduction: Reproduction) -> list[str]:
     """How to read the table, then the notes."""
-    entries = [entry for block in comparison.blocks for entry in block.entries]
-    published = any(block.has_published for block in comparison.blocks)
+    entries = [entry for block in reproduction.blocks for entry in block.entries]
+    published = any(block.has_published for block in reproduction.blocks)
     seeds = sorted({seed for entry in entries for seed in entry.seeds})
     listed = ", ".join(map(str, seeds))
     lines = ["Accuracies and shares are in percent."]
@@ -83,13 +83,15 @@ def remarks(comparison: Comparison) -> list[str]:
         lines[0] += (
             f" Mean ± sample deviation over the seeds {listed}." if seeds[1:] else f" Seed {listed} alone."
         )
-    if comparison.recipe.credit:
-        lines.append(f"{'Published figures are from' if published else 'After'} {comparison.recipe.credit}.")
+    if reproduction.recipe.credit:
+        lines.append(
+            f"{'Published figures are from' if published else 'After'} {reproduction.recipe.credit}."
+        )
     if published and any(entry.quoted for entry in entries):
         lines.append("A figure marked as quoted is one that the paper took from other work.")
     if not all(figure.values for entry in entries for figure in entry.figures.values()):
         lines.append("An empty cell was not run, or does not apply.")
-    return [*lines, *comparison.notes, *(f"Failed: {failure}" for failure in comparison.failures)]
+    return [*lines, *reproduction.notes, *(f"Failed: {failure}" for failure in reproduction.failures)]
 
 
 def markdown_text(text: str) -> str:
@@ -101,23 +103,23 @@ def latex_text(text: str) -> str:
     return " ".join(text.split()).translate(str.maketrans(LATEX))
 
 
-def as_markdown(comparison: Comparison) -> str:
-    parts = [f"# {markdown_text(comparison.recipe.title)}"]
-    for block in comparison.blocks:
-        headings, *lines = ([*map(markdown_text, line)] for line in grid(comparison.recipe, block))
+def as_markdown(reproduction: Reproduction) -> str:
+    parts = [f"# {markdown_text(reproduction.recipe.title)}"]
+    for block in reproduction.blocks:
+        headings, *lines = ([*map(markdown_text, line)] for line in grid(reproduction.recipe, block))
         rule = ["---", *["---:"] * (len(headings) - 1)]
         parts.append(f"## {markdown_text(block.dataset)}")
         parts.append("\n".join(f"| {' | '.join(line)} |" for line in (headings, rule, *lines)))
-    parts.append("\n".join(f"- {markdown_text(line)}" for line in remarks(comparison)))
+    parts.append("\n".join(f"- {markdown_text(line)}" for line in remarks(reproduction)))
     return "\n\n".join(parts) + "\n"
 
 
-def as_latex(comparison: Comparison) -> str:
+def as_latex(reproduction: Reproduction) -> str:
     parts = [r"% Needs \usepackage{booktabs,longtable}."]
-    for block in comparison.blocks:
-        lines = grid(comparison.recipe, block)
+    for block in reproduction.blocks:
+        lines = grid(reproduction.recipe, block)
         headings, *body = (" & ".join(map(latex_text, line)) + r" \\" for line in lines)
-        caption = latex_text(f"{comparison.recipe.title}: {block.dataset}")
+        caption = latex_text(f"{reproduction.recipe.title}: {block.dataset}")
         parts += [rf"\begin{{longtable}}{{l{'r' * (len(lines[0]) - 1)}}}", rf"\caption{{{caption}}} \\"]
         parts += [
             r"\toprule",
@@ -129,15 +131,15 @@ def as_latex(comparison: Comparison) -> str:
             r"\end{longtable}",
             "",
         ]
-    notes = [rf"\item {latex_text(line)}" for line in remarks(comparison)]
+    notes = [rf"\item {latex_text(line)}" for line in remarks(reproduction)]
     return "\n".join([*parts, r"\begin{itemize}\small", *notes, r"\end{itemize}", ""])
 
 
-def _records(comparison: Comparison) -> Iterator[Sequence[Any]]:
+def _records(reproduction: Reproduction) -> Iterator[Sequence[Any]]:
     def rounded(*values: float | None) -> list[float | None]:
         return [None if value is None else round(value, 4) for value in values]
 
-    for block in comparison.blocks:
+    for block in reproduction.blocks:
         for entry in block.entries:
             for metric, figure in entry.figures.items():
                 theirs = figure.published
@@ -149,11 +151,11 @@ def _records(comparison: Comparison) -> Iterator[Sequence[Any]]:
                 )
 
 
-def comparison_view(comparison: Comparison) -> RenderableType:
+def reproduction_view(reproduction: Reproduction) -> RenderableType:
     """The datasets that ran; the files also hold the others' published figures."""
     parts: list[RenderableType] = []
-    for block in comparison.blocks:
+    for block in reproduction.blocks:
         if block.ran:
-            headings, *lines = grid(comparison.recipe, block)
-            parts += [Text(f"{comparison.recipe.title}: {block.dataset}", "bold"), table(headings, lines)]
-    return Group(*parts, *map(Text, remarks(comparison)))
+            headings, *lines = grid(reproduction.recipe, block)
+            parts += [Text(f"{reproduction.recipe.title}: {block.dataset}", "bold"), table(headings, lines)]
+    return Group(*parts, *map(Text, remarks(reproduction)))

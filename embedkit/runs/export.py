@@ -10,7 +10,7 @@ import numpy as np
 from embedkit.core.result import Result
 from embedkit.core.sample import evenly
 from embedkit.errors import EmbedkitError, some
-from embedkit.nets.options import BackboneSpec, Compute
+from embedkit.nets.options import BackboneSpec
 from embedkit.progress import log
 from embedkit.report.card import Exported, model_card
 from embedkit.runs.predict import gather_logits, read_inputs
@@ -138,7 +138,7 @@ def _as_extracted(spec: BackboneSpec, provenance: Mapping[str, Any]) -> "Backbon
     from embedkit.nets.loading import load_backbone
 
     model = load_backbone(spec)
-    if Weights(model, spec).fingerprint(Compute(provenance["precision"])) != provenance["fingerprint"]:
+    if Weights(model, spec, provenance["precision"]).fingerprint != provenance["fingerprint"]:
         raise EmbedkitError(
             f"{spec.checkpoint or spec.name} is not the model that made the cache: its weights or settings differ. "
             "Name that one with --backbone or --checkpoint, or extract and probe again."

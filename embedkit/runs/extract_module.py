@@ -11,7 +11,7 @@ from embedkit.nets.extractor import Extractor
 from embedkit.nets.items import ItemSteps
 from embedkit.nets.modules import module_backbone
 from embedkit.nets.options import BackboneSpec, Compute
-from embedkit.runs.extract import Request, fill_cache
+from embedkit.runs.filling import Request, fill_cache
 from embedkit.store.cache import Cache
 from embedkit.store.data import as_data, describe
 from embedkit.store.digests import without_leaks

@@ -7,9 +7,9 @@ from typing import Any
 
 from embedkit.errors import EmbedkitError
 from embedkit.progress import log
-from embedkit.report.comparison import Comparison
 from embedkit.report.recipe_plots import write_plots
 from embedkit.report.recipe_tables import write_tables
+from embedkit.report.reproduction import Reproduction
 from embedkit.runs.reproduce.datasets import Dataset, find_datasets
 from embedkit.runs.reproduce.gather import gather
 from embedkit.runs.reproduce.jobs import run_jobs
@@ -36,7 +36,7 @@ def reproduce(
     ray: str | None = None,
     **options: Any,
 ) -> Any:
-    """Run a recipe's jobs under `output`, and return its `Comparison`. A dry run returns a dict of what it takes.
+    """Run a recipe's jobs under `output`, and return its `Reproduction`. A dry run returns a dict of what it takes.
 
     `data` is one DATA or a list; by default the recipe's benchmarks are looked for in `data_folder`. `reading`
     is a `Data` whose options apply to all of them. `datasets`, `rows` and `seeds` narrow the run.
@@ -54,11 +54,11 @@ def reproduce(
     plan = make_plan(found, _present(wanted, insist=named), choices)
     for dataset in plan.datasets if plan.cells else ():
         dataset.require_usable()
-    comparison = gather(plan, run_jobs(plan, output / "jobs", ray))
-    if not any(block.ran for block in comparison.blocks):
-        raise EmbedkitError(f"Nothing of {found.name} could be run. " + "".join(comparison.failures[:1]))
+    reproduction = gather(plan, run_jobs(plan, output / "jobs", ray))
+    if not any(block.ran for block in reproduction.blocks):
+        raise EmbedkitError(f"Nothing of {found.name} could be run. " + "".join(reproduction.failures[:1]))
     others = [dataset.name for dataset in plan.datasets if dataset.name not in found.datasets]
-    return _written(comparison, output / "-".join([found.name, *others]))
+    return _written(reproduction, output / "-".join([found.name, *others]))
 
 
 def _listed(names: Sequence[str | Path] | Path) -> list[str]:
@@ -74,5 +74,5 @@ def _present(datasets: Sequence[Dataset], insist: bool) -> list[Dataset]:
     return [dataset for dataset in datasets if dataset.present]
 
 
-def _written(comparison: Comparison, stem: Path) -> Comparison:
-    return replace(comparison, files=(*write_tables(comparison, stem), *write_plots(comparison, stem)))
+def _written(reproduction: Reproduction, stem: Path) -> Reproduction:
+    return replace(reproduction, files=(*write_tables(reproduction, stem), *write_plots(reproduction, stem)))

@@ -13,14 +13,14 @@ from embedkit.catalog.protocol import known_backbone
 from embedkit.core.groups import groups_of
 from embedkit.core.rows import SPLITS
 from embedkit.errors import some
-from embedkit.report.comparison import Block, Comparison, Entry, Figure
+from embedkit.report.reproduction import Block, Entry, Figure, Reproduction
 from embedkit.runs.reproduce.datasets import Dataset
 from embedkit.runs.reproduce.jobs import Done, Outcome
 from embedkit.runs.reproduce.plan import Cell, Plan
 from embedkit.store.recipes import Line, Published, Recipe
 
 
-def gather(plan: Plan, done: Done) -> Comparison:
+def gather(plan: Plan, done: Done) -> Reproduction:
     """A benchmark that was left out keeps its place, with the published figures alone."""
     recipe, ran = plan.recipe, {dataset.name: dataset for dataset in plan.datasets}
     names = dict.fromkeys([*(recipe.datasets if set(ran) & set(recipe.datasets) else ()), *ran])
@@ -35,7 +35,7 @@ def gather(plan: Plan, done: Done) -> Comparison:
         else:
             blocks.append(Block(title, _entries(recipe, name, cells, done), _star(cells, done)))
     notes = [*recipe.notes, *_changes(plan), *_job_notes(plan, done)]
-    return Comparison(
+    return Reproduction(
         recipe,
         tuple(block for block in blocks if block.entries),
         tuple(dict.fromkeys(notes)),

@@ -60,7 +60,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Reproduction:
     recipe: Recipe
     blocks: tuple[Block, ...]
     notes: tuple[str, ...] = ()
