@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from embedkit.core import fullbatch, head, l1, minibatch
 from embedkit.core.methods import dfr
 from embedkit.core.partition import make_partition
 from embedkit.core.result import run_method
-from embedkit.core.threads import cores, own_threads, product, side_by_side
+from embedkit.core.threads import cores, own_threads, product, side_by_side, stop_if_abandoned
 from embedkit.runs import crew, fitter
 from embedkit.runs.crew import Crew
 from embedkit.runs.fitter import Fitter, Fitting
@@ -28,7 +29,10 @@ from tests.makers import shortcut_features
 
 
 def blas_threads():
-    return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
+    """Of NumPy's BLAS; SciPy may have loaded another."""
+    libraries = [library for library in threadpool_info() if library["user_api"] == "blas"]
+    own = [library for library in libraries if "numpy" in Path(library["filepath"]).parent.name]
+    return {library["num_threads"] for library in own or libraries}
 
 
 def wait_for(path):
@@ -65,9 +69,10 @@ def test_a_crew_gives_every_result_in_order_whatever_befalls_a_helper(fault, tmp
     assert helper.process.returncode is not None
 
 
-def test_a_helper_ends_with_its_input():
+def test_a_helper_ends_with_its_input_even_in_a_job():
     helper = crew._Helper()
-    assert helper._ask("shared") is True
+    assert helper._ask(600) is True
+    crew._send((time.sleep, 1), helper.process.stdin)
     helper.process.stdin.close()
     assert helper.process.wait(60) == 0
     helper.stop()
@@ -159,6 +164,24 @@ def test_threads_divide_the_cores_and_an_error_lifts_the_limit():
         with pytest.raises(ZeroDivisionError):
             side_by_side(lambda number: 1 / number, range(3))
         assert blas_threads() == {2} and cores() == 2
+
+
+def test_an_interrupt_stops_the_other_threads():
+    begun, ran_out = threading.Event(), []
+
+    def work(number):
+        if number == 0:
+            begun.wait(60)
+            raise KeyboardInterrupt
+        begun.set()
+        for _ in range(3000):
+            stop_if_abandoned()
+            time.sleep(0.01)
+        ran_out.append(number)
+
+    with own_threads(2), pytest.raises(KeyboardInterrupt):
+        side_by_side(work, range(2))
+    assert begun.is_set() and not ran_out
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def command(
         ),
     ] = None,
     choose_by: Annotated[str, Option(help="auto, worst-group, worst-class or inferred.")] = "auto",
-    device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    device: Annotated[str, Option(help="cpu, cuda, or auto: a GPU for long sweeps only.")] = "auto",
     output: Annotated[
         str | None,
         Option(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.core.threads import row_slices
+from embedkit.core.threads import row_slices, stop_if_abandoned
 
 Array = Any
 
@@ -39,6 +39,7 @@ class Arrays:
 
         run = Replayed(steps, self.device) if replays(self.device) else steps
         for part in row_slices(len(feeds[0]), chunk):
+            stop_if_abandoned()
             run(*(self.put(feed[part]) for feed in feeds))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from embedkit.core.head import Head, Matrix
 from embedkit.core.lasso import lasso_step
-from embedkit.core.threads import row_slices, side_by_side
+from embedkit.core.threads import row_slices, side_by_side, stop_if_abandoned
 
 GAP = 1e-3  # a fit stops once its objective is within this share of the dual bound
 # When the penalty is much of the objective, the gap overstates the distance to the minimum many times over.
@@ -86,6 +86,7 @@ def _minimise(columns: np.ndarray, signs: np.ndarray, penalty: float, start: np.
     value, gain = _objective(margins, weight, penalty), np.inf
     hessian: _Hessian | None = None
     for _ in range(NEWTON_STEPS):
+        stop_if_abandoned()
         errors = np.exp(-np.logaddexp(0, margins))  # the probability given to the wrong side
         gradient = columns @ (-signs * errors).astype(np.float32)
         slack = SLACK * (penalty * np.abs(weight).sum() / value) ** 2 if gain < GAP * value else 0

@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from embedkit.core.threads import with_scipy
+from embedkit.core.threads import one_blas_thread
 
 FEWEST_STEPS, MOST_STEPS = 12, 300  # the first few only settle the stiffest directions
 PROGRESS = 0.07  # the model is solved until its residual falls to this share
@@ -23,7 +23,7 @@ def lasso_step(hessian: np.ndarray, gradient: np.ndarray, weight: np.ndarray, pe
         moved = np.abs(weight + step.astype(np.float64)).sum()
         return float((gradient + hessian @ step / 2) @ step.astype(np.float64) + penalty * moved)
 
-    with with_scipy():
+    with one_blas_thread(scipy_too=True):
         return min(step, _admm(*model), key=value)
 
 

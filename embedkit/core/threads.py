@@ -7,13 +7,14 @@ to one thread, and the cores take whole pieces of work, which are cut the same w
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController, threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -21,35 +22,38 @@ U = TypeVar("U")
 PRODUCT_ROWS = 1024
 
 _granted: ContextVar[int] = ContextVar("cores", default=0)
+_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
 _limits: list[Any] = []
 _limits_lock = threading.Lock()
+
+
+@cache
+def _blas(of_scipy: bool) -> ThreadpoolController:
+    """Finding the libraries takes milliseconds. SciPy brings one of its own, found only once it is loaded."""
+    if of_scipy:
+        import scipy.linalg  # noqa: F401
+
+    return ThreadpoolController().select(user_api="blas")
 
 
 def cores() -> int:
     """As many as NumPy would use, so `OMP_NUM_THREADS` and the process's affinity hold."""
     return _granted.get() or min(
-        (library["num_threads"] for library in ThreadpoolController().select(user_api="blas").info()),
+        (library["num_threads"] for library in _blas(False).info()),
         default=os.cpu_count() or 1,
     )
 
 
 @contextmanager
-def _one_blas_thread() -> Iterator[None]:
+def one_blas_thread(scipy_too: bool = False) -> Iterator[None]:
     """The limit is the whole process's, so callers in several threads lift theirs in reverse order."""
     with _limits_lock:
-        _limits.append(threadpool_limits(1, "blas"))
+        _limits.append(_blas(scipy_too).limit(limits=1))
     try:
         yield
     finally:
         with _limits_lock:
             _limits.pop().restore_original_limits()
-
-
-def with_scipy() -> AbstractContextManager[None]:
-    """SciPy brings a BLAS of its own, which must be loaded to be held to one thread."""
-    import scipy.linalg  # noqa: F401
-
-    return _one_blas_thread()
 
 
 @contextmanager
@@ -60,7 +64,7 @@ def own_threads(count: int | None = None) -> Iterator[None]:
         if inside:
             yield
         else:
-            with _one_blas_thread():
+            with one_blas_thread():
                 yield
     finally:
         _granted.reset(token)
@@ -72,11 +76,24 @@ def side_by_side(work: Callable[[T], U], items: Sequence[T], most: int | None = 
         threads = min(cores(), len(items), most or len(items))
         if threads < 2:
             return [work(item) for item in items]
-        pool = ThreadPoolExecutor(threads, initializer=_granted.set, initargs=(cores() // threads,))
+        share, stops = cores() // threads, (*_stops.get(), threading.Event())
+
+        def begin() -> None:
+            _granted.set(share)
+            _stops.set(stops)
+
+        pool = ThreadPoolExecutor(threads, initializer=begin)
         try:
             return list(pool.map(work, items))
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            stops[-1].set()
+            pool.shutdown(cancel_futures=True)
+
+
+def stop_if_abandoned() -> None:
+    """A long loop calls this now and then, so that Ctrl-C or an error does not wait for its thread."""
+    if any(stop.is_set() for stop in _stops.get()):
+        raise CancelledError
 
 
 def row_slices(count: int, size: int = PRODUCT_ROWS) -> list[slice]:

@@ -1,4 +1,4 @@
-"""A reproduction's figures as plots, with a panel for each dataset. Published figures are hollow, and ours are filled."""
+"""A reproduction as plots, with a panel for each dataset. Published figures are hollow, and ours are filled."""
 
 from collections.abc import Sequence
 from io import BytesIO

@@ -51,7 +51,7 @@ class Crew:
 
 
 class _Helper:
-    """It ends with its input, so it outlives no parent by more than one job."""
+    """It ends with its input, so it does not outlive a parent that is killed."""
 
     def __init__(self) -> None:
         self.process = subprocess.Popen(
@@ -107,10 +107,16 @@ def _serve() -> None:
     orders, answers, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
     shared = pickle.load(orders)
     _send(True, answers)
+
+    def answer(job: Job, share: int) -> None:
+        _send(_run(job, shared, share), answers)
+
+    # Jobs run in threads, which leaves this one to see the input end. Any failure ends the process at once.
+    threading.excepthook = lambda _: os._exit(1)
     with suppress(EOFError):
         while True:
-            job, share = pickle.load(orders)
-            _send(_run(job, shared, share), answers)
+            threading.Thread(target=answer, args=pickle.load(orders)).start()
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from embedkit.core.ridge import RANK, Components, one_hot
 from embedkit.core.rows import MISSING
 from embedkit.core.sample import capped
 from embedkit.core.task import Fit, Task
-from embedkit.core.threads import with_scipy
+from embedkit.core.threads import one_blas_thread
 
 PENALTIES = (0.5, 2.0, 8.0)
 MOST_ROWS = 16_384  # of train, and again of val
@@ -28,7 +28,7 @@ GENTLE = 2.0
 
 
 def auto(task: Task) -> Fit:
-    with with_scipy():
+    with one_blas_thread(scipy_too=True):
         return _auto(task)
 
 
