@@ -1,11 +1,12 @@
 """Where a solver's arrays live, and how its steps are run there."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from embedkit.core.threads import row_slices, stop_if_abandoned
+from embedkit.core.threads import row_slices, side_by_side, stop_if_abandoned
 
 Array = Any
 
@@ -27,17 +28,23 @@ class Arrays:
     def get(self, array: Array) -> np.ndarray:
         return array if self.xp is np else array.cpu().numpy()
 
-    def run(self, step: Callable[..., None], feeds: Sequence[Any], chunk: int) -> None:
-        """Call `step` with an item of each feed, to their end. Feeds are sliced `chunk` items at a time.
+    def run(self, steps: Sequence[Callable[..., None]], feeds: Sequence[Any], chunk: int) -> None:
+        """Call each of `steps` with an item of each feed, to their end. Feeds are sliced `chunk` items at a time.
 
         A step must change its state in place, and take all that varies from its arguments: a GPU replays it.
         """
 
-        def steps(*inputs: Array) -> None:
+        def through(inputs: Sequence[Array], step: Callable[..., None]) -> None:
             for items in zip(*inputs, strict=True):
                 step(*items)
 
-        run = Replayed(steps, self.device) if replays(self.device) else steps
+        def advance(*inputs: Array) -> None:
+            if len(steps) == 1:
+                through(inputs, *steps)
+            else:
+                side_by_side(partial(through, inputs), steps)
+
+        run = Replayed(advance, self.device) if replays(self.device) else advance
         for part in row_slices(len(feeds[0]), chunk):
             stop_if_abandoned()
             run(*(self.put(feed[part]) for feed in feeds))

@@ -4,9 +4,9 @@ Each step equals one of `torch.optim.SGD` or `AdamW` on the batch's mean cross-e
 closed form, written once for NumPy (the CPU) and torch (a GPU).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -62,33 +62,28 @@ class _Solver:
 
     def solve(self, draws: np.ndarray) -> np.ndarray:
         """From row numbers as steps × streams × batch, weights as streams × grid × outputs × (width + 1)."""
-        grid, width, streams = self.descent.grid, self.initial.shape[1], draws.shape[1]
+        grid, width, streams = len(self.descent.grid), self.initial.shape[1], draws.shape[1]
         if self.arrays.xp is not np:
-            return self._on_weights(self._source(draws), self.labels[draws], grid)
+            return self._on_weights(self._source(draws), self.labels[draws], [slice(grid)], CHUNK_STEPS)
         used = [_distinct(draws[:, stream]) for stream in range(streams)]
         size = max(len(rows) for rows, _ in used)
         if self.descent.optimizer == "sgd" and size <= min(width, draws[:, 0].size // 4):
             bases = [np.vstack([self.initial, self.scaling.read(self.features, rows)]) for rows, _ in used]
-            span = _Span(
-                bases, np.stack([places for _, places in used], axis=1), len(self.initial), len(grid)
-            )
-            return self._descend(span, self.labels[draws], self.descent)
-        source = self._source(draws)
-        together = max(1, STACK_VALUES // (width * draws.shape[2] + 2 * len(grid) * self.initial.size))
-        stacks, shares = (
-            row_slices(streams, together),
-            row_slices(len(grid), -(-THREAD_VALUES // self.initial.size)),
+            span = _Span(bases, np.stack([places for _, places in used], axis=1), len(self.initial), grid)
+            return self._descend([(span, slice(grid))], span.feed, self.labels[draws], CHUNK_STEPS)
+        source, shares = self._source(draws), row_slices(grid, -(-THREAD_VALUES // self.initial.size))
+        together = max(1, STACK_VALUES // (width * draws.shape[2] + 2 * grid * self.initial.size))
+        long_steps = 2 * grid * self.initial.size >= THREAD_VALUES
+
+        def solve_stack(stack: slice) -> np.ndarray:
+            part, chunk = replace(source, draws=source.draws[:, stack]), CHUNK_STEPS
+            if isinstance(part, _Streamed) and not long_steps:  # rows should still be in the cache when used
+                chunk = max(1, STACK_VALUES // (part.draws[0].size * width))
+            return self._on_weights(part, self.labels[draws[:, stack]], shares, chunk)
+
+        return np.concatenate(
+            side_by_side(solve_stack, row_slices(streams, together), None if long_steps else 1)
         )
-        weights = np.empty((streams, len(grid), *self.initial.shape), np.float32)
-
-        def fill(place: tuple[slice, slice]) -> None:
-            stack, share = place
-            part = replace(source, draws=source.draws[:, stack])
-            weights[place] = self._on_weights(part, self.labels[draws[:, stack]], grid[share])
-
-        threaded = len(grid) * self.initial.size >= THREAD_VALUES // 2
-        side_by_side(fill, list(product(stacks, shares)), None if threaded else 1)
-        return weights
 
     def _source(self, draws: np.ndarray) -> "_Held | _Streamed":
         rows, places = _distinct(draws)
@@ -102,23 +97,36 @@ class _Solver:
         return _Streamed(draws, self.features, self.scaling)
 
     def _on_weights(
-        self, source: "_Held | _Streamed", labels: np.ndarray, grid: tuple[tuple[float, float], ...]
+        self, source: "_Held | _Streamed", labels: np.ndarray, shares: Sequence[slice], chunk: int
     ) -> np.ndarray:
-        start = np.tile(self.initial, (labels.shape[1], len(grid), 1, 1))
-        return self._descend(_Weights(source, start, self.arrays), labels, replace(self.descent, grid=grid))
+        start = np.tile(self.initial, (labels.shape[1], len(self.descent.grid), 1, 1))
+        held = source.rows if isinstance(source, _Held) else None
+        spaces = [(_Weights(held, start[:, share], self.arrays), share) for share in shares]
+        return self._descend(spaces, source, labels, chunk)
 
-    def _descend(self, space: "_Weights | _Span", labels: np.ndarray, descent: Descent) -> np.ndarray:
-        arrays, xp, shape = self.arrays, self.arrays.xp, space.values.shape
-        (steps, streams, batch_size), (_, grid, outputs, _) = labels.shape, shape
-        update, classes = descent.updater(space.values, arrays), arrays.put(np.arange(outputs)[:, None])
-        gains, *numbers = update.numbers(*descent.rates_and_decays(steps))
-        # Halved for two classes, where the residual below is twice the true one.
+    def _descend(
+        self, spaces: "Sequence[tuple[_Weights | _Span, slice]]", feed: Any, labels: np.ndarray, chunk: int
+    ) -> np.ndarray:
+        """Each space holds a share of the grid, and all take the same batches."""
+        (steps, _, batch_size), outputs, grid = labels.shape, len(self.initial), len(self.descent.grid)
+        gains, *numbers = self.descent.numbers(steps)
+        # Halved for two classes, where the residual is twice the true one.
         gains = gains / batch_size / (2 if outputs == 1 else 1)
         by_step = [np.full((steps, grid), n, np.float32)[..., None, None] for n in (gains, *numbers)]
         targets = ((2 * labels - 1).astype(np.float32) if outputs == 1 else labels)[:, :, None, None]
+        with np.errstate(over="ignore", invalid="ignore"):  # a diverged candidate just loses the choice
+            np.setbufsize(UFUNC_BUFFER)  # until the block ends
+            self.arrays.run([self._step(*part) for part in spaces], [feed, targets, *by_step], chunk)
+            return np.concatenate([space.weights() for space, _ in spaces], axis=1)
+
+    def _step(self, space: "_Weights | _Span", share: slice) -> Callable[..., None]:
+        xp, shape = self.arrays.xp, space.values.shape
+        streams, grid, outputs, _ = shape
+        update = self.descent.updater(space.values, self.arrays)
+        classes = self.arrays.put(np.arange(outputs)[:, None])
 
         def step(drawn: Array, target: Array, gain: Array, *numbers: Array) -> None:
-            logits = space.logits(drawn).reshape(streams, grid, outputs, batch_size)
+            logits = space.logits(drawn).reshape(streams, grid, outputs, -1)
             if outputs == 1:
                 residual = xp.tanh(logits)
                 residual -= target
@@ -126,13 +134,11 @@ class _Solver:
                 residual = xp.exp(logits - xp.amax(logits, axis=2, keepdims=True))
                 residual /= xp.sum(residual, axis=2, keepdims=True)
                 residual -= xp.asarray(target == classes, dtype=xp.float32)
-            residual *= gain
-            update(space.gradient(residual.reshape(streams, -1, batch_size)).reshape(shape), *numbers)
+            residual *= gain[share]
+            gradient = space.gradient(residual.reshape(streams, grid * outputs, -1))
+            update(gradient.reshape(shape), *[number[share] for number in numbers])
 
-        with np.errstate(over="ignore", invalid="ignore"):  # a diverged candidate just loses the choice
-            np.setbufsize(UFUNC_BUFFER)  # until the block ends
-            arrays.run(step, [space.feed, targets, *by_step], space.chunk)
-            return space.weights()
+        return step
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,12 +174,10 @@ class _Streamed:
 class _Weights:
     """Descent on the weights themselves: streams × grid × outputs × (width + 1)."""
 
-    def __init__(self, feed: _Held | _Streamed, start: np.ndarray, arrays: Arrays) -> None:
-        self.feed, self.arrays, self.values = feed, arrays, arrays.put(start)
+    def __init__(self, held: Array | None, start: np.ndarray, arrays: Arrays) -> None:
+        """Batches arrive as positions among the `held` rows, or else as they are."""
+        self.held, self.arrays, self.values = held, arrays, arrays.put(start)
         self.flat = self.values.reshape(len(start), -1, start.shape[-1])
-        self.held = feed.rows if isinstance(feed, _Held) else None
-        cached_steps = max(1, STACK_VALUES // (feed.draws[0].size * start.shape[-1]))
-        self.chunk = cached_steps if self.held is None and arrays.xp is np else CHUNK_STEPS
 
     def logits(self, drawn: Array) -> Array:
         self.batch = drawn  # the last batch goes first, so that the next takes its place in the CPU's cache
@@ -193,8 +197,6 @@ class _Span:
 
     SGD never leaves that span, and with fewer rows than features a step in it costs a CPU far less.
     """
-
-    chunk = CHUNK_STEPS
 
     def __init__(self, bases: Sequence[np.ndarray], places: np.ndarray, outputs: int, grid: int) -> None:
         self.bases, streams, width = bases, len(bases), max(map(len, bases))

@@ -1,7 +1,9 @@
 """The steps of `torch.optim.SGD` and `AdamW`, for a stack of candidates with their own rates and decays."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from embedkit.errors import require_choice
 OPTIMIZERS = ("sgd", "adamw")
 SCHEDULES = ("constant", "cosine", "linear")
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+
+Numbers = tuple[np.ndarray | float, ...]
 
 
 @dataclass(frozen=True)
@@ -26,16 +30,19 @@ class Descent:
         require_choice("optimizer", self.optimizer, OPTIMIZERS)
         require_choice("schedule", self.schedule, SCHEDULES)
 
-    def updater(self, values: Array, arrays: Arrays) -> "_Plain | _Momentum | _AdamW":
-        if self.optimizer == "adamw":
-            return _AdamW(values, arrays)
-        return _Momentum(values, arrays, self.momentum) if self.momentum else _Plain(values)
+    @property
+    def _kind(self) -> "type[_Plain | _Momentum | _AdamW]":
+        return _AdamW if self.optimizer == "adamw" else _Momentum if self.momentum else _Plain
 
-    def rates_and_decays(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """As steps × grid, and grid."""
+    def updater(self, values: Array, arrays: Arrays) -> Callable[..., None]:
+        """Changes `values` in place, given the gradient and a step's `numbers` but the first."""
+        return self._kind(values, arrays.xp, self.momentum)
+
+    def numbers(self, steps: int) -> Numbers:
+        """All that varies by step or candidate, to be broadcast to steps × grid. The first scales the gradient."""
         rates, decays = np.array(self.grid, np.float32).T
         factors = [rate_factor(self.schedule, step / steps) for step in range(steps)]
-        return np.array(factors, np.float32)[:, None] * rates, decays
+        return self._kind.numbers(np.array(factors, np.float32)[:, None] * rates, decays)
 
 
 def rate_factor(schedule: str, progress: float) -> float:
@@ -45,16 +52,12 @@ def rate_factor(schedule: str, progress: float) -> float:
     return 1 - progress if schedule == "linear" else 1.0
 
 
-# Each updater works out its numbers for all steps beforehand. The first scales the residual, and the others
-# come back to it with the gradient.
-Numbers = tuple[np.ndarray | float, ...]
-
-
 class _Plain:
-    def __init__(self, values: Array) -> None:
+    def __init__(self, values: Array, xp: Any, momentum: float) -> None:
         self.values = values
 
-    def numbers(self, rates: np.ndarray, decays: np.ndarray) -> Numbers:
+    @staticmethod
+    def numbers(rates: np.ndarray, decays: np.ndarray) -> Numbers:
         return rates, 1 - rates * decays
 
     def __call__(self, gradient: Array, kept: Array) -> None:
@@ -63,10 +66,11 @@ class _Plain:
 
 
 class _Momentum:
-    def __init__(self, values: Array, arrays: Arrays, momentum: float) -> None:
-        self.values, self.momentum, self.velocity = values, momentum, arrays.xp.zeros_like(values)
+    def __init__(self, values: Array, xp: Any, momentum: float) -> None:
+        self.values, self.momentum, self.velocity = values, momentum, xp.zeros_like(values)
 
-    def numbers(self, rates: np.ndarray, decays: np.ndarray) -> Numbers:
+    @staticmethod
+    def numbers(rates: np.ndarray, decays: np.ndarray) -> Numbers:
         return 1.0, rates, decays
 
     def __call__(self, gradient: Array, rate: Array, decay: Array) -> None:
@@ -76,11 +80,12 @@ class _Momentum:
 
 
 class _AdamW:
-    def __init__(self, values: Array, arrays: Arrays) -> None:
-        self.values, self.xp = values, arrays.xp
+    def __init__(self, values: Array, xp: Any, momentum: float) -> None:
+        self.values, self.xp = values, xp
         self.first, self.second = self.xp.zeros_like(values), self.xp.zeros_like(values)
 
-    def numbers(self, rates: np.ndarray, decays: np.ndarray) -> Numbers:
+    @staticmethod
+    def numbers(rates: np.ndarray, decays: np.ndarray) -> Numbers:
         first_bias, second_bias = (1 - beta ** np.arange(1, len(rates) + 1)[:, None] for beta in ADAM_BETAS)
         return 1.0, 1 - rates * decays, rates / first_bias, second_bias
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -76,17 +76,14 @@ def side_by_side(work: Callable[[T], U], items: Sequence[T], most: int | None = 
         threads = min(cores(), len(items), most or len(items))
         if threads < 2:
             return [work(item) for item in items]
-        share, stops = cores() // threads, (*_stops.get(), threading.Event())
-
-        def begin() -> None:
-            _granted.set(share)
-            _stops.set(stops)
-
-        pool = ThreadPoolExecutor(threads, initializer=begin)
+        stop, pool = threading.Event(), ThreadPoolExecutor(threads)
+        context = copy_context()  # which holds NumPy's settings too
+        context.run(_granted.set, cores() // threads)
+        context.run(_stops.set, (*_stops.get(), stop))
         try:
-            return list(pool.map(work, items))
+            return list(pool.map(lambda item: context.copy().run(work, item), items))
         finally:
-            stops[-1].set()
+            stop.set()
             pool.shutdown(cancel_futures=True)
 
 
