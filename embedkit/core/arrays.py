@@ -50,6 +50,13 @@ class Arrays:
             run(*(self.put(feed[part]) for feed in feeds))
 
 
+def thin_product(left: Array, right: Array) -> Array:
+    """`left @ right`. BLAS copies both before a matrix product, which two or three rows of `left` do not repay."""
+    if isinstance(left, np.ndarray) and 1 < left.shape[-2] <= 3:
+        return (left[..., None, :] @ right[..., None, :, :])[..., 0, :]
+    return left @ right
+
+
 def replays(device: str) -> bool:
     return device.startswith("cuda")
 

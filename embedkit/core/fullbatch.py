@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from embedkit.core.arrays import thin_product
 from embedkit.core.threads import product, row_slices, side_by_side
 
 # A piece of the rows has about this many multiplications in a product, so that a thread is worth its start.
@@ -46,7 +47,7 @@ class Forward:
         out = np.empty((heads, max(outputs, 2), len(inputs)), np.float32)
 
         def fill(rows: slice) -> None:
-            logits = (stack.reshape(-1, columns) @ inputs[rows].T).reshape(heads, outputs, -1)
+            logits = thin_product(stack.reshape(-1, columns), inputs[rows].T).reshape(heads, outputs, -1)
             logits = np.concatenate([-logits, logits], axis=1) if outputs == 1 else logits
             logits -= logits.max(axis=1, keepdims=True)
             np.subtract(logits, np.log(np.exp(logits).sum(axis=1, keepdims=True)), out=out[..., rows])
@@ -68,7 +69,7 @@ class Forward:
             residual -= labels[rows] == outputs
             residual *= row_weights[:, None, rows].astype(np.float32)
             residual *= np.abs(residual) > 1e-20  # subnormal numbers slow the product down many times over
-            return residual.reshape(heads * len(outputs), -1) @ self.inputs[rows]
+            return thin_product(residual.reshape(heads * len(outputs), -1), self.inputs[rows])
 
         first, *others = side_by_side(of_piece, _pieces(self.inputs, heads * len(outputs)))
         return sum(others, first).reshape(heads, len(outputs), -1)

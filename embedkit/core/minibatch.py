@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.core.arrays import Array, Arrays
+from embedkit.core.arrays import Array, Arrays, thin_product
 from embedkit.core.head import Head, Matrix
 from embedkit.core.optimizers import Descent
 from embedkit.core.scaling import Scaling
@@ -183,10 +183,10 @@ class _Weights:
         self.batch = drawn  # the last batch goes first, so that the next takes its place in the CPU's cache
         if self.held is not None:
             self.batch = self.held[drawn]
-        return (self.batch @ self.flat.mT).mT
+        return thin_product(self.flat, self.batch.mT)
 
     def gradient(self, residual: Array) -> Array:
-        return residual @ self.batch
+        return thin_product(residual, self.batch)
 
     def weights(self) -> np.ndarray:
         return self.arrays.get(self.values)
