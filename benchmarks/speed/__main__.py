@@ -33,7 +33,7 @@ parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; 
 parser.add_argument("--device", default="auto")
 parser.add_argument("--random-weights", action="store_true", help="download nothing")
 parser.add_argument(
-    "--work", type=Path, default=Path("benchmarks/work/speed"), help="for generated inputs, up to 22 GB"
+    "--work", type=Path, default=Path("benchmarks/work/speed"), help="for generated inputs, up to 25 GB"
 )
 options = parser.parse_args()
 if unknown := set(options.sections) - set(SECTIONS):
