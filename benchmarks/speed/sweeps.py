@@ -1,4 +1,4 @@
-"""Grids of heads on features in memory, beside torch and liblinear."""
+"""Grids of heads, beside torch and liblinear."""
 
 from collections.abc import Callable
 from functools import partial

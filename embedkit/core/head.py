@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from embedkit.core.threads import side_by_side
+from embedkit.core.threads import row_slices, side_by_side
 
 BLOCK_VALUES = 1 << 20
 
@@ -54,7 +54,7 @@ def average(heads: Sequence[Head]) -> Head:
 def blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:
     """`rows` in pieces small enough to read at once."""
     size = max(1, BLOCK_VALUES // width)
-    return [rows[start : start + size] for start in range(0, max(len(rows), 1), size)]
+    return [rows[part] for part in row_slices(max(len(rows), 1), size)]
 
 
 def stacked_logits(heads: Sequence[Head], features: Matrix, rows: np.ndarray) -> np.ndarray:

@@ -27,12 +27,8 @@ MOST_GROUP_SCORES = 32
 GENTLE = 2.0
 
 
+@one_blas_thread(scipy_too=True)
 def auto(task: Task) -> Fit:
-    with one_blas_thread(scipy_too=True):
-        return _auto(task)
-
-
-def _auto(task: Task) -> Fit:
     rows = _sample(task)
     labels = task.labels.classes(rows)
     task.require_every_class(labels, "train and val together")

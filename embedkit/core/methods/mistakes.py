@@ -7,7 +7,7 @@ import numpy as np
 
 from embedkit.core.balance import balanced_weights, draw_batches
 from embedkit.core.fullbatch import Forward
-from embedkit.core.head import Head, softmax, stacked_logits
+from embedkit.core.head import Head, softmax, stacked_logits, stacked_predictions
 from embedkit.core.infer import mistake_groups
 from embedkit.core.methods.descent import Descending, usual_scaling
 from embedkit.core.methods.retrain import ROLE_WORDS
@@ -51,8 +51,8 @@ class Jtt(Descending):
             return rows[draw_batches(len(rows), weights / weights.sum(), steps, self.batch_size, rng)]
 
         firsts = self.descend(task, rows, labels, [batches(np.ones(len(rows)), s, s) for s in self.stops])
-        logits = stacked_logits([grid[0].head for grid in firsts], task.features, rows)
-        wrong = dict(zip(self.stops, logits.argmax(axis=2) != labels, strict=True))
+        predicted = stacked_predictions([grid[0].head for grid in firsts], task.features, rows)
+        wrong = dict(zip(self.stops, predicted != labels, strict=True))
         variants = list(product(self.stops, self.repeats))
         streams = [batches(np.where(wrong[s], times, 1), self.steps, s, times) for s, times in variants]
         candidates = [
