@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import embedkit
+from embedkit.core.result import partition_of
 from embedkit.report.console import results_view
-from embedkit.runs.probe import partition_of
 from embedkit.store.cache import write_cache
 from embedkit.store.results import Results
 from embedkit.store.spreadsheet import write_csv

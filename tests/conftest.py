@@ -1,8 +1,13 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import embedkit.nets  # switches telemetry off before a test imports a model library
 from tests import makers
+
+# Small models take the reduced-precision path on every processor, so that no result depends on which it is.
+os.environ.setdefault("EMBEDKIT_CPU_PRECISION", "bfloat16")
 
 settings.register_profile(
     "seeded",
@@ -13,6 +18,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def pretrained_models_in_float32(request, monkeypatch):
+    """Emulated bfloat16 is too slow for them."""
+    if request.node.get_closest_marker("hub"):
+        monkeypatch.setenv("EMBEDKIT_CPU_PRECISION", "float32")
 
 
 @pytest.fixture(scope="session")

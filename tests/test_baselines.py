@@ -206,6 +206,6 @@ def test_the_page_on_your_own_method_runs(tmp_path, monkeypatch, run_cache):
     Path("cache").mkdir()
     shutil.copy(run_cache, "cache/x.h5")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
-    assert {result.method for result in read_results("results/x").results} == {"dfr", "group-means"}
+    assert {result.method for result in read_results("results/x").results} == {"dfr", "group-means", "erm"}
     result = run_method(names["method"], FEATURES, make_partition(FEATURES.rows, 1), 1)
     assert result.test.worst_group_accuracy > 0.8

@@ -65,7 +65,7 @@ def test_probe_json_is_one_document_whose_figures_follow_from_the_saved_heads(im
     )
     assert (status, [(entry["method"], entry["seed"]) for entry in entries]) == (
         0,
-        [("linear", 1), ("linear", 2), ("dfr", 1), ("dfr", 2)],
+        [("linear", 1), ("linear", 2), ("dfr", 1), ("dfr", 2), ("logistic", 1), ("logistic", 2)],
     )
     labels, cues = FEATURES.rows.labels.codes[400:], FEATURES.rows.attributes["cue"].codes[400:]
     for entry, record in zip(entries, saved, strict=True):
@@ -112,7 +112,8 @@ def test_with_no_attribute_it_reports_by_class_and_says_so(imported, cli):
     status, output, _ = cli("probe", "x.h5", "--seeds", 1, "--no-recommend")
     assert status == 0
     assert "the groups are the classes" in output
-    assert "Left out, for want of a head, early checkpoints or labels: erm, dfr-sgd, dfr" in output
+    assert "Left out erm, self, self-dropout: the cache holds no head" in output
+    assert "Left out dfr: no row of val has class and attribute labels" in output
     assert "--attribute" in cli("probe", "x.h5", "-m", "dfr")[2]
 
 

@@ -10,7 +10,7 @@ from sklearn.metrics import accuracy_score, recall_score
 from embedkit.core.balance import balanced_subset, balanced_weights, draw_batches
 from embedkit.core.groups import Groups, by_class, groups_of
 from embedkit.core.metrics import score, wilson_interval
-from embedkit.core.partition import SCHEMES, make_partition, make_splits
+from embedkit.core.partition import SCHEMES, make_partition
 from embedkit.core.rows import Categorical
 from tests.makers import shortcut_features
 
@@ -48,19 +48,17 @@ def test_intervals_equal_scipys(case):
     )
 
 
-def test_the_three_accuracies_are_what_their_names_say():
+def test_worst_and_mean_accuracy_are_what_their_names_say():
     rng = np.random.default_rng(0)
     truth, guess = rng.choice(3, 200, p=[0.7, 0.2, 0.1]), rng.integers(3, size=200)
-    scores = score(truth == guess, by_class(truth, ("a", "b", "c")), np.array([1, 1, 8]))
+    scores = score(truth == guess, by_class(truth, ("a", "b", "c")))
     recalls = recall_score(truth, guess, average=None)
     assert scores.worst_group_accuracy == pytest.approx(recalls.min())
     assert scores.mean_accuracy == pytest.approx(accuracy_score(truth, guess))
-    assert scores.train_weighted_accuracy == pytest.approx(recalls @ [0.1, 0.1, 0.8])
-    assert scores.mean_accuracy != pytest.approx(scores.train_weighted_accuracy)
 
 
 def test_an_empty_group_is_named_and_not_scored():
-    scores = score(np.array([True, True]), by_class(np.array([0, 2]), ("a", "b", "c")), np.array([1, 1, 1]))
+    scores = score(np.array([True, True]), by_class(np.array([0, 2]), ("a", "b", "c")))
     assert (scores.worst_group_accuracy, scores.missing_groups, scores.train_weighted_accuracy) == (
         1,
         ("b",),
@@ -100,11 +98,3 @@ def test_val_rows_without_a_class_all_join_the_pool():
     parts = make_partition(rows, 1)
     assert set(range(200, 360)) <= set(parts.pool)
     assert len(parts.tune) == 20
-
-
-@given(strata_lists)
-def test_a_made_split_is_stratified(strata):
-    splits = make_splits(strata, 0)
-    for value in set(strata):
-        counts = np.bincount(splits[strata == value], minlength=3)
-        assert np.abs(counts - counts.sum() * np.array([0.6, 0.2, 0.2])).max() <= 1

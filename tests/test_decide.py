@@ -14,7 +14,7 @@ from benchmarks.intervals import WORLDS, simulate
 from embedkit import EmbedkitError, Fit, Head, Method
 from embedkit.catalog.methods import find_method
 from embedkit.core import gain
-from embedkit.core.decide import Predictions
+from embedkit.core.cross_validation import Predictions
 from embedkit.core.gain import best_gain
 from embedkit.core.groups import by_class
 from embedkit.core.rows import Categorical
@@ -143,7 +143,11 @@ def test_a_head_that_is_already_right_is_kept(cli, tmp_path):
 def test_the_current_head_is_judged_though_it_is_not_asked_for(tmp_path):
     frozen = cache_of(tmp_path / "a.h5", shortcut_features(with_model=False))
     results = embedkit.probe(frozen, ["retrain", "dfr-sgd"], seeds=[1])
-    assert results.recommendation.current == "linear" and results.recommended.method in results.methods
+    assert results.recommendation.current == "logistic" and results.methods == [
+        "retrain",
+        "dfr-sgd",
+        "logistic",
+    ]
 
 
 def test_without_attributes_on_val_the_verdict_says_what_it_cannot_see(cli, tmp_path):

@@ -25,12 +25,15 @@ class Handler(BaseHTTPRequestHandler):
     """Serves `server.files`. Each of `server.habits` changes one answer, in turn."""
 
     def do_GET(self):
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
+        start = int(first)
         self.server.requests.append((self.path, start))
         habit = self.server.habits.pop(0) if self.server.habits else None
         content = self.server.files.get(self.path)
         if content is None or habit == "refuse":
             return self.send_error(404 if content is None else 503)
+        if start and (habit == "no ranges" or (habit == "closed ranges" and not last)):
+            return self.send_error(400)
         if start >= len(content):
             return self.send_error(416)
         start = 0 if habit == "ignore range" else start
@@ -225,3 +228,11 @@ class TestUnpacking:
         with pytest.raises(EmbedkitError, match="damaged"):
             self.unpacked(tmp_path, kind, packed({"kept/a": b"a", "kept/b": CONTENT}, kind)[:20_000])
         assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("habit", "starts"), [("closed ranges", [0, 10_000, 10_000]), ("no ranges", [0, 10_000, 10_000, 0])]
+)
+def test_a_server_that_refuses_an_open_range_still_gives_the_file(server, fetch, habit, starts):
+    server.habits = ["hang up", habit, habit]
+    assert fetch() == CONTENT and server.requests == [("/0", start) for start in starts]

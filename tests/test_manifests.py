@@ -205,15 +205,6 @@ def test_windows_separators_and_either_spelling_of_accents_find_the_file(tmp_pat
     assert (manifest.rows.ids.tolist(), input_digests(manifest)[1]) == (["sub/é.png"], {})
 
 
-def test_a_made_split_is_seeded_and_puts_unlabelled_rows_in_val(tmp_path):
-    path = saved(tmp_path, "text,label\n" + "".join(f"t{n},{'ab '[n % 3]}\n" for n in range(60)))
-    first, again, other = (
-        read_manifest(Data(path, split_seed=seed)).rows.splits.tolist() for seed in (0, 0, 1)
-    )
-    assert first == again != other
-    assert (sorted(first[::3]), set(first[2::3])) == ([0] * 12 + [1] * 4 + [2] * 4, {1})
-
-
 def touch(root, *names):
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -46,7 +46,9 @@ def features_of(model, pixels=PIXELS):
 @pytest.fixture
 def extract(tmp_path):
     def run(data, module, **options):
-        return embedkit.extract(data, module, tmp_path / "x.h5", **{"precision": "float32"} | options)
+        return embedkit.extract(
+            data, module, tmp_path / "x.h5", **{"precision": "float32", "held_out": True} | options
+        )
 
     return run
 
@@ -154,7 +156,12 @@ def test_a_transformers_model_takes_dictionaries(extract, tiny_bert):
 def test_batch_size_and_input_type_change_nothing(tmp_path_factory, batch_size, kind):
     pixels, path = PIXELS.to(kind), tmp_path_factory.mktemp("any") / "x.h5"
     cache = embedkit.extract(
-        list(zip(pixels, LABELS, strict=True)), Classic(), path, batch_size=batch_size, precision="float32"
+        list(zip(pixels, LABELS, strict=True)),
+        Classic(),
+        path,
+        batch_size=batch_size,
+        precision="float32",
+        held_out=True,
     )
     np.testing.assert_allclose(cache.values[:], features_of(Classic(), pixels.float()), atol=1e-5)
 

@@ -107,3 +107,16 @@ def test_a_model_of_pairs_asks_for_the_second_text(tiny_bert, texts, tmp_path):
     embedkit.export(results, tmp_path / "out")
     with pytest.raises(EmbedkitError, match="--text-pair-column"):
         embedkit.predict(tmp_path / "out", {"text": ["a good film"]})
+
+
+def test_reduced_precision_changes_no_decision(tiny_bert, tmp_path):
+    data = makers.text_manifest(tmp_path, 3000)
+    cache = embedkit.extract(embedkit.Data(data, allow_overlap=True), tiny_bert, tmp_path / "x.h5")
+    direction = np.random.default_rng(0).normal(size=32)
+    head = embedkit.Head([0 * direction, direction], [0, -np.median(cache.values[:] @ direction)])
+    method = embedkit.Method("halving", "", lambda task: embedkit.Fit(head))
+    folder = embedkit.export(embedkit.probe(cache, [method]), tmp_path / "out").folder
+    quick, exact = (embedkit.predict(folder, data, precision=name) for name in ("auto", "float32"))
+    assert (head.predict(cache.values[:]) != exact.probabilities.argmax(axis=1)).any()
+    assert quick.labels == exact.labels
+    assert (np.abs(quick.probabilities - exact.probabilities) > 1e-5).mean() > 0.5

@@ -50,6 +50,14 @@ def test_reduced_precision_drops_to_float32_when_it_strays(pictures, tiny_resnet
         assert tuning.tune(model, paths_of(pictures), Compute("bfloat16"), CPU).precision == precision
 
 
+def test_a_large_mean_does_not_hide_the_error_of_reduced_precision(pictures, tiny_resnet):
+    backbone = load_backbone(BackboneSpec(str(tiny_resnet)))
+    offset = replace(
+        backbone, trained_head=False, forward=lambda model, batch: model(batch["pixel_values"]) + 30
+    )
+    assert tuning.tune(offset, paths_of(pictures), Compute("bfloat16"), CPU).precision == "float32"
+
+
 def test_a_head_that_does_not_give_the_logits_is_refused(pictures, tiny_resnet):
     backbone = load_backbone(BackboneSpec(str(tiny_resnet)))
     squashed = replace(backbone, forward=lambda model, batch: model(batch["pixel_values"]).tanh())
@@ -60,13 +68,17 @@ def test_a_head_that_does_not_give_the_logits_is_refused(pictures, tiny_resnet):
 def test_large_jpegs_are_decoded_at_reduced_scale_only_where_the_features_agree(
     pictures, tiny_resnet, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("EMBEDKIT_CPU_PRECISION", "float32")
     for row in range(4):
-        Image.open(pictures.parent / f"{row}.png").resize((900, 700), Image.BICUBIC).save(
-            tmp_path / f"{row}.jpg"
-        )
+        Image.fromarray(np.random.default_rng(row).integers(256, size=(3, 3, 3), dtype=np.uint8)).resize(
+            (900, 700)
+        ).save(tmp_path / f"{row}.jpg")
     data = write_csv(tmp_path / "m.csv", ["path", "label"], [[f"{row}.jpg", row % 2] for row in range(4)])
     quick = embedkit.extract(data, tiny_resnet, tmp_path / "quick.h5")
     exact = embedkit.extract(data, tiny_resnet, tmp_path / "exact.h5", precision="float32")
+    data.write_text(data.read_text() + f"{pictures.parent / '9.png'},1\n")
+    grown = embedkit.extract(data, tiny_resnet, tmp_path / "quick.h5")
+    assert grown.about.provenance["tuning"] == quick.about.provenance["tuning"]
     monkeypatch.setattr(tuning, "LEAST_COSINE", 1.1)
     refused = embedkit.extract(data, tiny_resnet, tmp_path / "refused.h5")
     assert [cache.about.provenance["tuning"]["quick_decoding"] for cache in (quick, exact, refused)] == [

@@ -8,10 +8,9 @@ import numpy as np
 from benchmarks.accuracy.sources import Folders, build, task_features
 from benchmarks.accuracy.tasks import AccuracyTask
 from embedkit.catalog.methods import METHODS
-from embedkit.core.result import Features, run_method
+from embedkit.core.result import Features, partition_of, run_method
 from embedkit.core.streams import stream
 from embedkit.core.task import Unsuited
-from embedkit.runs.probe import partition_of
 
 SEEDS = (1, 2, 3, 4, 5)
 FEW = 50

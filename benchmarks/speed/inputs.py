@@ -11,9 +11,10 @@ from safetensors.torch import save_model
 from sklearn.datasets import load_digits, load_sample_images
 
 from benchmarks.speed.measure import Bench
+from embedkit.core.copies import Blocks
 from embedkit.core.head import Head, blocks
 from embedkit.core.rows import Categorical, Rows
-from embedkit.store.cache import Blocks, Description, write_cache
+from embedkit.store.cache import Description, write_cache
 
 WORDS = ["an", "as", "at", "be", "by", "do", "go", "he", "if", "in", "is", "it", "me", "no", "of", "on", "to"]
 SPLITS = ("train", "val", "train", "test")

@@ -3,10 +3,12 @@
 from embedkit.core.methods.adjust import LogitAdjust
 from embedkit.core.methods.auto import auto
 from embedkit.core.methods.dfr import Dfr
+from embedkit.core.methods.logistic import Logistic
 from embedkit.core.methods.mistakes import Jtt, Xrm
 from embedkit.core.methods.retrain import Retrain, keep_head
 from embedkit.core.methods.reweight import Afr, GroupDro
 from embedkit.core.methods.selective import Selective
+from embedkit.core.result import Features
 from embedkit.core.task import Method
 from embedkit.errors import require_choice
 
@@ -16,7 +18,15 @@ POOL_GROUPS = POOL_CLASSES | {"pool.attribute"}
 VAL_GROUPS = POOL_GROUPS | {"tune.class", "tune.attribute"}
 
 _PAPERS = (
-    Method("erm", "The model's own head", keep_head),
+    Method("erm", "The model's own head", keep_head, train_only=True),
+    Method(
+        "logistic",
+        "Logistic regression on train, as scikit-learn fits it",
+        Logistic(),
+        TRAIN_CLASSES,
+        seeds=(1,),
+        train_only=True,
+    ),
     Method(
         "linear",
         "Mehta's linear probe on train, chosen on val",
@@ -123,3 +133,8 @@ def find_method(method: str | Method) -> Method:
         return method
     require_choice("method", method, METHODS)
     return METHODS[method]
+
+
+def current_method(features: Features) -> Method:
+    """What a repair is compared with: the model's own head, or else the logistic regression a user would fit."""
+    return METHODS["logistic" if features.head is None else "erm"]

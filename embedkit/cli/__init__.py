@@ -7,6 +7,7 @@ from importlib import import_module
 
 import typer
 
+from embedkit.cli.shared import printable
 from embedkit.errors import EmbedkitError
 
 # Each verb is the function `command` of the module with its name.
@@ -52,7 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         make_app()(arguments, prog_name="embedkit")
     except (EmbedkitError, OSError, MemoryError) as error:
-        print(f"Error: {str(error) or 'out of memory'}", file=sys.stderr)
+        print(printable(f"Error: {str(error) or 'out of memory'}"), file=sys.stderr)
         sys.exit(1)
     finally:
         log.removeHandler(handler)
@@ -62,7 +63,7 @@ class _Stderr:
     """Whatever standard error is at the moment; a progress bar swaps it, to print messages above itself."""
 
     def write(self, text: str) -> None:
-        sys.stderr.write(text)
+        sys.stderr.write(printable(text))
 
     def flush(self) -> None:
         sys.stderr.flush()

@@ -6,7 +6,15 @@ from typer import Argument, Option
 import embedkit
 from embedkit.cli.shared import compute_options, data_options, show, with_options
 
-ABOUT_LABELS = ("attribute", "label_column", "split_column", "split_seed", "allow_overlap")
+ABOUT_LABELS = (
+    "attribute",
+    "label_column",
+    "split_column",
+    "split_seed",
+    "allow_overlap",
+    "subject",
+    "held_out",
+)
 
 
 def input_options(**given: Any) -> Any:

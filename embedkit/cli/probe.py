@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 import embedkit
 from embedkit.cli.annotate import Labels, LabelsEncoding
-from embedkit.cli.shared import Json, listed, show, show_json
+from embedkit.cli.shared import Json, listed, printable, show, show_json
 from embedkit.errors import EmbedkitError
 
 if TYPE_CHECKING:
@@ -73,11 +73,16 @@ def command(
     named = list(dict.fromkeys(options["methods"]))
     found: Results | Comparison
     if len(caches) == 1:
-        output = output or str(Path("results", "-".join([Path(caches[0]).stem, *named])))
+        output = output or str(
+            _unclaimed(Path("results", "-".join([Path(caches[0]).stem, *named])), caches[0])
+        )
         found = results = embedkit.probe(caches[0], output=output, **options)
         view, gated = results_view(results), [results]
     else:
-        output = output or str(Path("results", "-".join(named)))
+        if not output:
+            output = str(Path("results", "-".join(named)))
+            for cache in caches:
+                _unclaimed(Path(output, Path(cache).stem), cache)
         found = comparison = embedkit.compare(caches, output=output, **options)
         view = comparison_view(comparison)
         gated = [part for name, part in comparison.results.items() if comparison.best in (name, None)]
@@ -90,15 +95,17 @@ def command(
         _gate(gated, fail_under)
 
 
+def _unclaimed(folder: Path, cache: str) -> Path:
+    """A folder that the user did not name must not hold the results of another cache."""
+    from embedkit.store.results import require_replaceable
+
+    require_replaceable(folder, Path(cache))
+    return folder
+
+
 def _gate(gated: "list[Results]", least: float) -> None:
-    """The recommended head must pass; where there is none, every head must."""
-    runs = [run for part in gated for run in ([part.recommended] if part.recommended else part.results)]
-    run = min(runs, key=lambda run: run.test.worst_group_accuracy)
-    if (worst := run.test.worst_group).accuracy < least:
-        print(
-            f"Failed: {run.method} (seed {run.seed}) has {worst.accuracy:.2%} on [{worst.name}], under {least:.2%}.",
-            file=sys.stderr,
-        )
+    if failures := [failure for results in gated for failure in results.failures(least)]:
+        print(printable("\n".join(f"Failed: {failure}" for failure in failures[:2])), file=sys.stderr)
         raise Exit(GATE_FAILED)
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from embedkit.store.manifest import Data
 
 T = TypeVar("T")
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of tables.")]
 Ray = Annotated[str | None, Option(help="Run on Ray: local, auto or a cluster's HOST:PORT.")]
@@ -69,12 +71,29 @@ def data_options(
     check_counts: Annotated[
         bool, Option(help="Refuse a benchmark whose counts differ from the published ones.")
     ] = True,
+    subject: Annotated[
+        str | None, Option(help="The column of patients, videos or authors, whose rows must stay together.")
+    ] = None,
+    held_out: Annotated[
+        bool, Option("--held-out", help="With no split column: your model saw none of these rows.")
+    ] = False,
 ) -> "Data":
     from embedkit.store.manifest import COLUMNS, Data
 
     names = (path_column, text_column, text_pair_column, label_column, split_column, id_column)
     columns = {role: name for role, name in zip(COLUMNS, names, strict=True) if name}
-    return Data(source, attribute or (), columns, encoding, root, split_seed, allow_overlap, check_counts)
+    return Data(
+        source,
+        attribute or (),
+        columns,
+        encoding,
+        root,
+        split_seed,
+        allow_overlap,
+        check_counts,
+        subject,
+        held_out,
+    )
 
 
 def backbone_options(
@@ -110,13 +129,21 @@ def listed(option: str, text: str | None, kind: Callable[[str], T]) -> list[T] |
         raise EmbedkitError(f"{option} takes numbers with commas between them, not {text!r}.") from None
 
 
+def printable(text: str) -> str:
+    """`text` without the control characters by which a class name could drive the terminal."""
+    return CONTROL.sub("\ufffd", text)
+
+
 def show(view: Any) -> None:
     from rich.console import Console
+    from rich.segment import Segments
 
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = 160
-    console.print(view)
+    console.print(
+        Segments(part._replace(text=printable(part.text)) for part in console.render(view)), crop=False
+    )
 
 
 def show_json(document: Any) -> None:

@@ -4,7 +4,7 @@ The model is that a row's scores are its class's effect, plus its attribute valu
 The scores are out-of-fold ridge predictions of both, so no row can vouch for its own guess.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -53,7 +53,7 @@ def complete(components: Components, labels: np.ndarray, values: np.ndarray) -> 
     if (found := _found_values(components, labels, values)) is not None:
         return np.where(known, values, found)
     classes, beliefs = one_hot(labels, labels.max() + 1), one_hot(values, values.max() + 1)
-    scores, ridge = _first_scores(components.scores, classes, beliefs, known), components.ridge(PENALTY)
+    scores, ridge = _first_scores(components, classes, beliefs, known), components.ridge(PENALTY)
     priors = np.ones((classes.shape[1], beliefs.shape[1]))
     for round_ in range(COMPLETING_ROUNDS):
         if round_:
@@ -82,11 +82,12 @@ def _commonest(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _first_scores(
-    inputs: np.ndarray, classes: np.ndarray, beliefs: np.ndarray, known: np.ndarray
+    components: Components, classes: np.ndarray, beliefs: np.ndarray, known: np.ndarray
 ) -> np.ndarray:
     """Scores from a fit on the `known` rows alone."""
-    centred = inputs - inputs[known].mean(axis=0)
-    few = Components.of_centred(centred[known], inputs.shape[1])
+    centred = components.scores - components.scores[known].mean(axis=0)
+    few = Components.of_centred(centred[known], centred.shape[1])
+    few = replace(few, clusters=None if components.clusters is None else components.clusters[known])
     weight, held_out = few.ridge(PENALTY).fit(np.hstack([classes[known, 1:], beliefs[known, 1:]]))
     scores = centred @ (few.axes @ weight)
     scores[known] = held_out

@@ -1,10 +1,13 @@
 """Groups: a class and one value of one attribute."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from embedkit.core.rows import MISSING, Rows
+
+# Past this many combinations of class and value, only those that occur are groups.
+MOST_COMBINATIONS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,9 +17,12 @@ class Groups:
     names: tuple[str, ...]
     classes: np.ndarray  # the class of each group
     members: np.ndarray  # attributes × rows: an index into names, or MISSING
+    values: np.ndarray | None = None  # the attribute value of each group, if it has one
+    clusters: np.ndarray | None = None  # of the rows, as in `Rows`
 
     def take(self, rows: np.ndarray) -> "Groups":
-        return Groups(self.names, self.classes, self.members[:, rows])
+        clusters = None if self.clusters is None else self.clusters[rows]
+        return replace(self, members=self.members[:, rows], clusters=clusters)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum of a per-row value in each group."""
@@ -26,6 +32,17 @@ class Groups:
     def counts(self) -> np.ndarray:
         return self.total(np.ones(self.members.shape[1])).astype(np.int64)
 
+    def effective_counts(self) -> np.ndarray:
+        """How many independent rows each group is worth, if the rows of a cluster are all alike (Kish)."""
+        counts = self.counts()
+        if self.clusters is None:
+            return counts
+        squares, span = np.zeros(len(self.names) + 1), self.clusters.max(initial=0) + 1
+        for codes in self.members:
+            pairs, sizes = np.unique((codes + 1) * np.int64(span) + self.clusters, return_counts=True)
+            squares += np.bincount(pairs // span, sizes**2, len(squares))
+        return counts**2 / np.maximum(squares[1:], 1)
+
     def cells(self) -> np.ndarray:
         """One group per row, for balancing: the rarest that the row belongs to."""
         sizes = np.append(self.counts(), np.iinfo(np.int64).max)
@@ -33,21 +50,25 @@ class Groups:
         return self.members[rarest, np.arange(len(rarest))]
 
 
-def by_class(labels: np.ndarray, names: tuple[str, ...]) -> Groups:
-    return Groups(names, np.arange(len(names)), labels[None])
+def by_class(labels: np.ndarray, names: tuple[str, ...], clusters: np.ndarray | None = None) -> Groups:
+    return Groups(names, np.arange(len(names)), labels[None], clusters=clusters)
 
 
-def groups_of(rows: Rows, by_attribute: bool = True) -> Groups:
-    """Every class with every value of each attribute; the classes alone where none exists or is wanted."""
-    labels = rows.labels.codes
-    if not (by_attribute and rows.attributes):
-        return by_class(labels, rows.classes)
+def groups_of(rows: Rows) -> Groups:
+    """Every class with every value of each attribute, or the classes alone if there is no attribute."""
+    labels = rows.labels.codes.astype(np.int64)
+    if not rows.attributes:
+        return by_class(labels, rows.classes, rows.clusters)
     names: list[str] = []
-    classes, members = [], []
+    classes, values, members = [], [], []
     for attribute, column in rows.attributes.items():
-        codes = len(names) + labels * len(column.names) + column.codes
-        members.append(np.where(rows.labels.known & column.known, codes, MISSING))
-        for index, label in enumerate(rows.classes):
-            names += [f"{label}, {attribute}={value}" for value in column.names]
-            classes += [index] * len(column.names)
-    return Groups(tuple(names), np.array(classes, int), np.array(members))
+        size, known = len(column.names), rows.labels.known & column.known
+        codes, combinations = labels * size + column.codes, len(rows.classes) * size
+        listed = np.arange(combinations) if combinations <= MOST_COMBINATIONS else np.unique(codes[known])
+        members.append(np.where(known, len(names) + np.searchsorted(listed, codes), MISSING))
+        names += [f"{rows.classes[code // size]}, {attribute}={column.names[code % size]}" for code in listed]
+        classes.append(listed // max(size, 1))
+        values.append(listed % max(size, 1))
+    return Groups(
+        tuple(names), np.concatenate(classes), np.array(members), np.concatenate(values), rows.clusters
+    )

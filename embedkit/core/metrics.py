@@ -24,6 +24,7 @@ class Scores:
     train_weighted_accuracy: float | None  # groups weighted by their size in train, where that is known
     groups: tuple[GroupScore, ...]
     missing_groups: tuple[str, ...]  # have no rows here, so are not scored
+    checks: tuple[GroupScore, ...] = ()  # further sets of rows, where the groups alone could mislead
 
     @property
     def worst_group(self) -> GroupScore:
@@ -43,17 +44,18 @@ def worst_group_accuracy(correct: np.ndarray, groups: Groups) -> float:
     return float((groups.total(correct)[counts > 0] / counts[counts > 0]).min())
 
 
-def score(correct: np.ndarray, groups: Groups, train_counts: np.ndarray | None = None) -> Scores:
-    """Score per-row correctness. `train_counts` gives each group's size in the training rows."""
-    counts, hits = groups.counts().tolist(), groups.total(correct).tolist()
-    scored = tuple(
-        GroupScore(name, count, hit / count, wilson_interval(hit, count))
-        for name, count, hit in zip(groups.names, counts, hits, strict=True)
+def score(correct: np.ndarray, groups: Groups) -> Scores:
+    """Score per-row correctness. The intervals count the rows of one cluster as one observation."""
+    missing = tuple(name for name, count in zip(groups.names, groups.counts(), strict=True) if not count)
+    scored = group_scores(correct, groups)
+    return Scores(min(group.accuracy for group in scored), float(correct.mean()), None, scored, missing)
+
+
+def group_scores(correct: np.ndarray, groups: Groups) -> tuple[GroupScore, ...]:
+    """The accuracy of each group that has rows."""
+    figures = (groups.counts(), groups.total(correct), groups.effective_counts())
+    return tuple(
+        GroupScore(name, count, hits / count, wilson_interval(hits / count * effective, effective))
+        for name, count, hits, effective in zip(groups.names, *(f.tolist() for f in figures), strict=True)
         if count
     )
-    present = np.array(counts) > 0
-    weighted = None
-    if train_counts is not None and train_counts.any() and not train_counts[~present].any():
-        weighted = float(np.average([group.accuracy for group in scored], weights=train_counts[present]))
-    missing = tuple(name for name, count in zip(groups.names, counts, strict=True) if not count)
-    return Scores(min(g.accuracy for g in scored), float(correct.mean()), weighted, scored, missing)

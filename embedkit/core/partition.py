@@ -1,18 +1,17 @@
 """Which rows play which role."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from embedkit.core.balance import rank_within
-from embedkit.core.rows import SPLITS, Rows
+from embedkit.core.rows import Rows
 from embedkit.core.streams import stream
 from embedkit.errors import require_choice
 
 ROLES = ("erm", "pool", "tune", "test")
 SCHEMES = ("train", "train+held-out", "free-lunch", "free-lunch+held-out")
 FREE_LUNCH_SHARE = 0.05
-SPLIT_SHARES = (0.6, 0.2, 0.2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,26 +40,43 @@ class Partition:
 
 
 def make_partition(rows: Rows, seed: int, scheme: str = "train") -> Partition:
-    """Halve val into pool and tune, then apply the scheme.
+    """Halve val into pool and tune, then apply the scheme. A cluster is never divided.
 
-    The halving looks at which labels exist, never at their values. Rows with no class join the pool.
+    The halving is random, except that the pool gets every class of val. Rows with no class join the pool.
     """
     require_choice("partition", scheme, SCHEMES)
     erm, val = rows.in_split("train"), rows.in_split("val")
-    kind = (rows.labels.known * (1 + rows.has_attribute))[val]
+    val = val[~rows.related(val, erm)]
+    clusters, cluster_of = np.unique(rows.clusters_of(val), return_inverse=True)
+    kind = np.zeros(len(clusters), int)
+    np.maximum.at(kind, cluster_of, (rows.labels.known * (1 + rows.has_attribute))[val])
     pooled = (kind == 0) | (rank_within(kind, stream(seed, "halves")) < np.bincount(kind)[kind] // 2)
-    pool, tune = val[pooled], val[~pooled]
+    halves = Partition(erm, val[pooled[cluster_of]], val[~pooled[cluster_of]], rows.in_split("test"))
+    partition = with_every_class_in_pool(halves, rows)
     if scheme.endswith("+held-out"):
-        erm, pool = np.union1d(erm, pool), pool[:0]
+        partition = replace(partition, erm=np.union1d(erm, partition.pool), pool=erm[:0])
     if scheme.startswith("free-lunch"):
-        size = max(1, round(FREE_LUNCH_SHARE * len(erm)))
-        pool = np.sort(stream(seed, "free lunch").permutation(erm)[:size])
-        erm = np.setdiff1d(erm, pool)
-    return Partition(erm, pool, tune, rows.in_split("test"))
+        size = max(1, round(FREE_LUNCH_SHARE * len(partition.erm)))
+        drawn = rows.related(partition.erm, stream(seed, "free lunch").permutation(partition.erm)[:size])
+        partition = replace(partition, erm=partition.erm[~drawn], pool=partition.erm[drawn])
+    return partition
 
 
-def make_splits(strata: np.ndarray, seed: int) -> np.ndarray:
-    """A 60/20/20 split of each stratum."""
-    _, inverse, counts = np.unique(strata, return_inverse=True, return_counts=True)
-    place = (rank_within(inverse, stream(seed, "splits")) + 0.5) / counts[inverse]
-    return np.searchsorted(np.cumsum(SPLIT_SHARES)[: len(SPLITS) - 1], place).astype(np.int8)
+def with_every_class_in_pool(partition: Partition, rows: Rows) -> Partition:
+    """Move one cluster from tune to the pool for each class that only tune has, unless that empties tune."""
+    labels, tune = rows.labels.codes, partition.tune
+    lacking = tune[rows.labels.known[tune] & ~np.isin(labels[tune], labels[partition.pool])]
+    moved = rows.related(tune, lacking[np.unique(labels[lacking], return_index=True)[1]])
+    if moved.all():
+        return partition
+    return replace(partition, pool=np.union1d(partition.pool, tune[moved]), tune=tune[~moved])
+
+
+def with_clusters_whole(partition: Partition, rows: Rows) -> Partition:
+    """Leave out the held-out rows whose cluster has trained the backbone, or begins in the other half."""
+    held_out = partition.held_out
+    held_out = held_out[~rows.related(held_out, partition.erm)]
+    pooled = np.isin(held_out, partition.pool)
+    first, cluster_of = np.unique(rows.clusters_of(held_out), return_index=True, return_inverse=True)[1:]
+    kept = pooled == pooled[first][cluster_of]
+    return replace(partition, pool=held_out[kept & pooled], tune=held_out[kept & ~pooled])

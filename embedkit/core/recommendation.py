@@ -25,7 +25,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Recommendation:
-    method: str  # the best on val: the challenger if it is ahead at all, or else the current head
+    method: str  # the best on val: the challenger if it is ahead and beats guessing, or else the current head
     seed: int  # that method's first; no score chooses it
     reliable: bool  # whether the whole interval of the gain in worst-group accuracy lies above zero
     current: str  # the method that stands for the head in use
@@ -37,6 +37,7 @@ class Recommendation:
     rows: int  # the labelled val rows behind these figures
     grouped_by: tuple[str, ...]  # their attributes; none means that the groups are the classes
     candidates: Mapping[str, float]  # each method's worst-group accuracy on them, out of fold
+    guessing: tuple[str, ...] = ()  # the methods that those rows cannot tell from guessing
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Recommendation":
@@ -45,4 +46,5 @@ class Recommendation:
             for name, value in values.items()
             if name.endswith(("_accuracy", "_error")) and value
         }
-        return cls(**{**values, **changes, "grouped_by": tuple(values["grouped_by"])})
+        names = {name: tuple(values.get(name, ())) for name in ("grouped_by", "guessing")}
+        return cls(**{**values, **changes, **names})

@@ -1,17 +1,20 @@
 """Running a method, and scoring the one head that it chose."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from embedkit.core.groups import groups_of
+from embedkit.core.groups import by_class, groups_of
 from embedkit.core.head import Head, Matrix, stacked_predictions
-from embedkit.core.metrics import Scores, score
-from embedkit.core.partition import Partition
+from embedkit.core.metrics import GroupScore, Scores, group_scores, wilson_interval
+from embedkit.core.objective import Objective
+from embedkit.core.partition import Partition, make_partition, with_clusters_whole
 from embedkit.core.rows import Rows
 from embedkit.core.task import Fit, Labels, Method, Task, Unsuited
+
+FEWEST_UNGROUPED = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +26,9 @@ class Features:
     head: Head | None = None
     early_logits: Mapping[str, np.ndarray] = field(default_factory=dict)
     roles: np.ndarray | None = None  # the partition fixed by training, as `Partition.roles` gives it
+    unreadable: Mapping[str, int] = field(
+        default_factory=dict
+    )  # test rows that were left out, by group or class
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,13 @@ class Result:
         }
 
 
+def partition_of(features: Features, seed: int) -> Partition:
+    """The partition that training fixed, or else the seed's own."""
+    if features.roles is None:
+        return make_partition(features.rows, seed)
+    return with_clusters_whole(Partition.from_roles(features.roles), features.rows)
+
+
 def make_task(
     method: Method,
     features: Features,
@@ -88,7 +101,7 @@ def run_method(
     except Unsuited as error:
         raise Unsuited(f"{method.name} cannot run: {error}") from None
     inferred = None if fit.inferred is None else tuple(features.rows.ids[fit.inferred])
-    test = evaluate(fit.head, features, partition.test, partition.erm)
+    test = evaluate(fit.head, features, partition.test, partition.erm, fitted_rows(features, partition))
     notes = tuple(dict.fromkeys(task.notes))
     return Result(
         method.name,
@@ -103,16 +116,66 @@ def run_method(
     )
 
 
+def fitted_rows(features: Features, partition: Partition) -> np.ndarray:
+    """The rows that the backbone or any head may have learnt from."""
+    held_out = partition.held_out
+    return np.union1d(partition.erm, held_out[features.rows.labels.known[held_out]])
+
+
 def correct(head: Head, features: Features, rows: np.ndarray) -> np.ndarray:
     return stacked_predictions([head], features.values, rows)[0] == features.rows.labels.codes[rows]
 
 
-def evaluate(head: Head, features: Features, rows: np.ndarray, train: np.ndarray) -> Scores:
-    """Score the labelled ones of `rows`: by group, or by class if none of them has an attribute."""
+def evaluate(
+    head: Head, features: Features, rows: np.ndarray, train: np.ndarray, fitted: np.ndarray | None = None
+) -> Scores:
+    """Score the labelled ones of `rows`. `fitted` are the rows that the head or its backbone may have seen."""
     known = features.rows
     rows = rows[known.labels.known[rows]]
-    groups = groups_of(known, by_attribute=bool(known.has_attribute[rows].any()))
-    return score(correct(head, features, rows), groups.take(rows), groups.take(train).counts())
+    objective, hits = Objective.for_reporting(known.take(rows)), correct(head, features, rows)
+    scores = objective.score(hits, known.take(train))
+    checks = _without_attribute(objective, hits, scores)
+    checks += tuple(
+        _with_unreadable(g, lost) for g in scores.groups if (lost := features.unreadable.get(g.name))
+    )
+    missing = scores.missing_groups
+    if known.has_attribute.any():
+        # Test may lack groups that the other rows show, or every attribute.
+        scored = {group.name for group in scores.groups}
+        missing = tuple(dict.fromkeys([*missing, *(n for n in groups_of(known).names if n not in scored)]))
+    if fitted is not None and (copies := known.related(rows, fitted)).any():
+        checks += _without_copies(objective, hits, copies)
+    return replace(scores, missing_groups=missing, checks=checks)
+
+
+def _without_attribute(objective: Objective, hits: np.ndarray, scores: Scores) -> tuple[GroupScore, ...]:
+    """By class, the rows that are in no group, where they are enough to hide one."""
+    rows = objective.rows
+    if not objective.grouped_by:
+        return ()
+    lacking = [~rows.has_attribute]
+    lacking += [~rows.attributes[n].known for n in objective.grouped_by if len(rows.attributes[n].names) > 1]
+    loose, names = np.any(lacking, axis=0), tuple(f"{name}, without attribute" for name in rows.classes)
+    found = group_scores(hits[loose], by_class(rows.labels.codes, names, rows.clusters).take(loose))
+    fewest = min(FEWEST_UNGROUPED, *(group.count for group in scores.groups))
+    return tuple(group for group in found if group.count >= fewest)
+
+
+def _with_unreadable(group: GroupScore, lost: int) -> GroupScore:
+    count, hits = group.count + lost, round(group.accuracy * group.count)
+    name = f"{group.name}, with unreadable rows as wrong"
+    return GroupScore(name, count, hits / count, wilson_interval(hits, count))
+
+
+def _without_copies(objective: Objective, hits: np.ndarray, copies: np.ndarray) -> tuple[GroupScore, ...]:
+    """The groups that hold copies, scored on their other rows. One with no other row has a count of zero."""
+    groups = objective.groups
+    clean = {group.name: group for group in group_scores(hits[~copies], groups.take(~copies))}
+    return tuple(
+        replace(clean.get(name, GroupScore(name, 0, 0.0, (0.0, 1.0))), name=f"{name}, without copies")
+        for name, count in zip(groups.names, groups.total(copies), strict=True)
+        if count
+    )
 
 
 def _picked(fit: Fit, features: Features) -> Picked | None:

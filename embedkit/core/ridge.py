@@ -1,5 +1,6 @@
-"""Ridge regression with exact leave-one-out predictions, from one decomposition for all penalties."""
+"""Ridge regression with exact leave-one-cluster-out predictions, from one decomposition for all penalties."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,6 +28,7 @@ class Components:
     axes: np.ndarray  # width × rank
     mean: np.ndarray
     scale: np.ndarray
+    clusters: np.ndarray | None = None  # rows with one number are left out together
 
     @classmethod
     def of(cls, values: np.ndarray, rank: int = RANK) -> "Components":
@@ -44,7 +46,12 @@ class Components:
     def ridge(self, penalty: float) -> "Ridge":
         inverse = 1 / (self.energies + np.float32(penalty))
         leverage = np.einsum("ij,ij,j->i", self.scores, self.scores, inverse) + 1 / len(self.scores)
-        return Ridge(self.scores, inverse[:, None], leverage[:, None])
+        together = []
+        for rows in _clusters_by_size(self.clusters):
+            scaled = self.scores[rows] * np.sqrt(inverse)
+            hat = (scaled @ scaled.mT).astype(np.float64) + 1 / len(self.scores)
+            together.append((rows, np.linalg.pinv(np.eye(rows.shape[1]) - hat, 1e-6, hermitian=True)))
+        return Ridge(self.scores, inverse[:, None], leverage[:, None], together)
 
     def on_raw(self, head: Head) -> Head:
         """A head on the scores, as a head on raw features."""
@@ -58,12 +65,27 @@ class Ridge:
     scores: np.ndarray
     inverse: np.ndarray
     leverage: np.ndarray
+    # Clusters of one size, as clusters × rows; and for each the inverse of (I − its block of the hat matrix).
+    together: Sequence[tuple[np.ndarray, np.ndarray]] = ()
 
     def fit(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The weights, and each row's prediction by a fit without that row, less the targets' mean."""
+        """The weights, and each row's prediction by a fit without its cluster, less the targets' mean."""
         centred = (targets - targets.mean(axis=0)).astype(np.float32)
         weight = self.inverse * (self.scores.T @ centred)
-        return weight, (self.scores @ weight - self.leverage * centred) / (1 - self.leverage)
+        fitted = self.scores @ weight
+        held_out = (fitted - self.leverage * centred) / (1 - self.leverage)
+        for rows, inverse in self.together:
+            held_out[rows] = centred[rows] - inverse @ (centred[rows] - fitted[rows])
+        return weight, held_out
+
+
+def _clusters_by_size(clusters: np.ndarray | None) -> Iterator[np.ndarray]:
+    """For each size above one, the rows of the clusters of that size, as clusters × rows."""
+    if clusters is not None:
+        cluster_of, sizes = np.unique(clusters, return_inverse=True, return_counts=True)[1:]
+        order = np.argsort(cluster_of, kind="stable")
+        for size in np.unique(sizes[sizes > 1]):
+            yield order[sizes[cluster_of[order]] == size].reshape(-1, size)
 
 
 def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -50,6 +50,7 @@ class Rows:
     labels: Categorical
     attributes: Mapping[str, Categorical]
     splits: np.ndarray  # indexes SPLITS
+    clusters: np.ndarray | None = None  # equal for the rows of one subject, and for copies
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -63,12 +64,21 @@ class Rows:
         """Which rows have a value for at least one attribute."""
         return np.any([np.zeros(len(self), bool), *(a.known for a in self.attributes.values())], axis=0)
 
+    def clusters_of(self, rows: np.ndarray) -> np.ndarray:
+        """Each row's cluster. Where none are known, every row is its own."""
+        return rows if self.clusters is None else self.clusters[rows]
+
+    def related(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Which of `rows` share a cluster with one of `others`."""
+        return np.isin(self.clusters_of(rows), self.clusters_of(others))
+
     def in_split(self, name: str) -> np.ndarray:
         return np.flatnonzero(self.splits == SPLITS.index(name))
 
     def take(self, rows: np.ndarray) -> "Rows":
         attributes = {name: column.take(rows) for name, column in self.attributes.items()}
-        return Rows(self.ids[rows], self.labels.take(rows), attributes, self.splits[rows])
+        clusters = None if self.clusters is None else self.clusters[rows]
+        return Rows(self.ids[rows], self.labels.take(rows), attributes, self.splits[rows], clusters)
 
     def hide_labels(self, rows: np.ndarray) -> "Rows":
         return replace(self, labels=self.labels.hide(rows))

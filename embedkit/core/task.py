@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.core.groups import Groups, by_class, groups_of
+from embedkit.core.groups import Groups, groups_of
 from embedkit.core.head import Head, Matrix, stacked_predictions
 from embedkit.core.infer import mistake_groups, nearest_class
 from embedkit.core.metrics import worst_group_accuracy
+from embedkit.core.objective import Objective
 from embedkit.core.partition import ROLES, Partition
 from embedkit.core.rows import Rows
 from embedkit.core.streams import stream
@@ -46,23 +47,32 @@ class Labels:
 
     def classes(self, rows: np.ndarray) -> np.ndarray:
         self._require_declared("class", rows)
-        return self._reveal(rows, attributes=False).members[0]
+        self._count(rows, attributes=False)
+        return self._rows.labels.codes[rows]
 
     def groups(self, rows: np.ndarray) -> Groups:
         self._require_declared("class", rows)
         self._require_declared("attribute", rows)
-        return self._reveal(rows, attributes=True)
+        self._count(rows, attributes=True)
+        return self._groups.take(rows)
+
+    def clusters(self, rows: np.ndarray) -> np.ndarray:
+        """A number that is equal for copies and for the rows of one subject. Asking costs no label."""
+        return self._rows.clusters_of(rows)
 
     def used(self) -> dict[str, int]:
         """How many rows' class and attribute labels have been read, for fitting or for choosing."""
         return {kind: int(rows.sum()) for kind, rows in self._used.items()}
 
-    def _reveal(self, rows: np.ndarray, attributes: bool) -> Groups:
+    def _objective(self, rows: np.ndarray, attributes: bool) -> Objective:
+        self._count(rows, attributes)
+        known = self._rows.take(rows)
+        return Objective.for_choosing(known if attributes else replace(known, attributes={}))
+
+    def _count(self, rows: np.ndarray, attributes: bool) -> None:
         self._used["class"][self.with_class(rows)] = True
-        if not attributes:
-            return by_class(self._rows.labels.codes[rows], self.class_names)
-        self._used["attribute"][self.with_group(rows)] = True
-        return self._groups.take(rows)
+        if attributes:
+            self._used["attribute"][self.with_group(rows)] = True
 
     def _require_declared(self, kind: str, rows: np.ndarray) -> None:
         for code in np.unique(self._roles[rows]):
@@ -143,11 +153,10 @@ class Task:
         if len(candidates) == 1:
             return candidates[0]
         rows = self.partition.tune if rows is None else rows
-        grouped = self.choose_by == "worst-group" or (
-            self.choose_by == "auto" and len(self.labels.with_group(rows)) > 0
-        )
-        rows = self.labelled(rows, "val", grouped)
-        groups, way = self.labels._reveal(rows, grouped), "worst-group" if grouped else "worst-class"
+        self.labelled(rows, "val", attributes=self.choose_by == "worst-group")
+        rows = self.labels.with_class(rows)
+        objective = self.labels._objective(rows, attributes=self.choose_by in ("auto", "worst-group"))
+        groups, way = objective.groups, "worst-group" if objective.grouped_by else "worst-class"
         self.note_absent(groups, "the part of val that chose the settings")
         if self.choose_by == "inferred":
             wrong = nearest_class(self.features, rows, groups.members[0]) != groups.members[0]
@@ -187,6 +196,7 @@ class Method:
     fit: Callable[[Task], Fit]
     reads: frozenset[str] = frozenset()
     seeds: tuple[int, ...] = (1, 2, 3)
+    train_only: bool = False  # its head depends on neither val nor the seed, so one fit serves every fold
 
     def __post_init__(self) -> None:
         allowed = [f"{role}.{kind}" for role in ROLES[:-1] for kind in ("class", "attribute")]
@@ -208,6 +218,10 @@ class Method:
         fit: Any = self.fit
         declared = fields(fit) if hasattr(fit, "__dataclass_fields__") else ()
         return {item.name: getattr(fit, item.name) for item in declared if not item.metadata.get("fixed")}
+
+    def named(self, name: str) -> "Method":
+        """This method under another name, so that two of its settings can be compared."""
+        return replace(self, name=name)
 
     def using(self, **settings: Any) -> "Method":
         """This method with other settings. A single value may stand for a grid of one."""

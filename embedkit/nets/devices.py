@@ -4,10 +4,11 @@ import os
 
 import torch
 
-from embedkit.errors import EmbedkitError
+from embedkit.errors import EmbedkitError, require_choice
 from embedkit.nets.inputs import Batch
 
 MOST_DECODERS = 16
+CPU_PRECISION = "EMBEDKIT_CPU_PRECISION"  # overrides what the processor reports
 
 
 def find_device(name: str) -> torch.device:
@@ -29,10 +30,10 @@ def native_precisions(device: torch.device) -> tuple[str, ...]:
             if torch.cuda.is_bf16_supported(including_emulation=False)
             else ("float16",)
         )
-    native = device.type == "cpu" and (
-        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    )
-    return ("bfloat16",) if native else ()
+    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    precision = os.environ.get(CPU_PRECISION) or ("bfloat16" if native else "float32")
+    require_choice(CPU_PRECISION, precision, ("bfloat16", "float32"))
+    return ("bfloat16",) if device.type == "cpu" and precision == "bfloat16" else ()
 
 
 def decoders(device: torch.device) -> int:

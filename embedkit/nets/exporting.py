@@ -1,6 +1,6 @@
 """Putting a new head into a model, and running a model that has one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -16,6 +16,10 @@ from embedkit.nets.devices import find_device
 from embedkit.nets.embed import Embedded, Embedder
 from embedkit.nets.options import Compute
 from embedkit.nets.tuning import Tuning, tune
+
+EXACT_ROWS = 128  # a job this small runs in float32, since checking a faster way would take as long
+FIRST_CLOSE_CALLS = 32
+CLOSE_CALL_ERRORS = 2.0  # a call is close if its margin is under this many times the largest error seen
 
 
 def with_head(backbone: Backbone, head: Head) -> Backbone:
@@ -69,16 +73,58 @@ def _fill(layer: Any, head: Head) -> None:
     setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", len(head.bias))
 
 
-def plain_logits(backbone: Backbone, inputs: Sequence[Any]) -> Iterator[Embedded]:
-    """The whole model's output, in float32 on the CPU and with no shortcut."""
+def plain_logits(backbone: Backbone, inputs: Sequence[Any]) -> np.ndarray:
+    """The whole model's output, in float32 on the CPU and with no graph rewrite."""
     whole = replace(backbone, last_layers=())
-    return Embedder(whole, Tuning(), inputs, torch.device("cpu"), None).embed(inputs)
+    return _gathered(Embedder(whole, Tuning(), inputs, torch.device("cpu"), None).embed(inputs), len(inputs))[
+        0
+    ]
 
 
-def fast_logits(backbone: Backbone, inputs: Sequence[Any], compute: Compute) -> Iterator[Embedded]:
-    """The same on extraction's fast path. Where it can, the head stays in float32."""
+def fast_logits(
+    backbone: Backbone, inputs: Sequence[Any], compute: Compute, advance: Callable[[int], None]
+) -> tuple[np.ndarray, dict[int, str]]:
+    """The logits by extraction's fast path, with float32's decisions; and why some rows are NaN.
+
+    The closest calls are computed again in float32, until the next is far wider than any error seen.
+    """
     head, device = backbone.head(), find_device(compute.device)
     body = backbone if head else replace(backbone, last_layers=())
-    embedder = Embedder(body, tune(body, inputs, compute, device), inputs, device, compute.batch_size)
-    for batch in embedder.embed(inputs):
-        yield replace(batch, values=head.logits(batch.values)) if head and len(batch.rows) else batch
+    if compute.precision == "auto" and len(inputs) <= EXACT_ROWS:
+        compute = replace(compute, precision="float32")
+
+    def logits_by(embedder: Embedder, chosen: Sequence[Any]) -> Iterator[Embedded]:
+        for batch in embedder.embed(chosen):
+            yield replace(batch, values=head.logits(batch.values)) if head and len(batch.rows) else batch
+
+    tuning = tune(body, inputs, compute, device)
+    fast = Embedder(body, tuning, inputs, device, compute.batch_size)
+    logits, unreadable = _gathered(logits_by(fast, inputs), len(inputs), advance)
+    if tuning.cosine is None or not logits.size:
+        return logits, unreadable
+    exact = Embedder(body, Tuning(shortcuts=tuning.shortcuts), inputs, device, compute.batch_size)
+    margins = np.nan_to_num(np.diff(np.sort(logits, axis=1)[:, -2:])[:, 0])  # an overflow is a close call
+    waiting, error = np.setdiff1d(np.arange(len(inputs)), list(unreadable)).astype(int), 0.0
+    waiting, count = waiting[np.argsort(margins[waiting], kind="stable")], FIRST_CLOSE_CALLS
+    while len(rows := waiting[:count]):
+        again = _gathered(logits_by(exact, [inputs[row] for row in rows]), len(rows))[0]
+        error = max(error, float(np.nan_to_num(np.ptp(again - logits[rows], axis=1), posinf=0).max()))
+        logits[rows], waiting = again, waiting[count:]
+        count = int(np.searchsorted(margins[waiting], CLOSE_CALL_ERRORS * error))
+    return logits, unreadable
+
+
+def _gathered(
+    batches: Iterable[Embedded], size: int, advance: Callable[[int], None] = lambda _: None
+) -> tuple[np.ndarray, dict[int, str]]:
+    """Outputs in the rows' order, and why some are NaN."""
+    logits = np.empty((size, 0), np.float32)
+    unreadable: dict[int, str] = {}
+    for batch in batches:
+        if len(batch.rows):
+            if not logits.size:
+                logits = np.full((size, batch.values.shape[1]), np.nan, np.float32)
+            logits[batch.rows] = batch.values
+        unreadable |= batch.unreadable
+        advance(len(batch.rows) + len(batch.unreadable))
+    return logits, unreadable

@@ -1,14 +1,17 @@
 """The part of extraction that needs the model: what it is, and running it on the rows that are lacking."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+from embedkit.core.copies import Blocks
 from embedkit.errors import EmbedkitError
 from embedkit.nets.backbone import Backbone
 from embedkit.nets.checkpoints import load_checkpoint
@@ -25,6 +28,8 @@ from embedkit.store.digests import fingerprint
 from embedkit.store.manifest import Manifest
 from embedkit.store.provenance import steps_in_words
 from embedkit.store.run import Run
+from embedkit.store.shards import read_shards
+from embedkit.store.splitting import require_known_training_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +74,25 @@ def warn_of_cut_texts(backbone: Backbone, manifest: Manifest, mend: str = "") ->
     return count
 
 
+@contextmanager
+def stored_features(
+    title: str, backbone: Backbone, inputs: Sequence[Any], compute: Compute
+) -> Iterator[Callable[[], Blocks]]:
+    """Run the backbone into a temporary folder. Yields a function that reads the features from there."""
+    device, rows = find_device(compute.device), np.arange(len(inputs))
+    backbone = replace(backbone, trained_head=False)
+    embedder = Embedder(backbone, tune(backbone, inputs, compute, device), inputs, device, None)
+    with TemporaryDirectory() as folder:
+        with progress(title, len(rows)) as advance:
+            if failed := run_job(embedder, Job(inputs, rows, rows >= 0, Path(folder)), advance):
+                raise EmbedkitError(f"{backbone.name} fails on an input: {next(iter(failed.values()))}.")
+        yield lambda: read_shards(Path(folder))
+
+
+def _exactness(tuning: Mapping[str, Any]) -> tuple[float, bool]:
+    return tuning["cosine"] or 2, tuning["device"] == "cpu"
+
+
 class Extractor:
     def __init__(
         self,
@@ -84,6 +108,9 @@ class Extractor:
         backbone = loaded or load_backbone(spec)
         require_same_kind(backbone, manifest)
         self.classes = class_order(backbone, spec, manifest.rows.classes, insist=bool(run or spec.checkpoint))
+        named = set(manifest.rows.classes) == set(backbone.class_names or ())
+        if not run and (self.classes or spec.checkpoint or named):
+            require_known_training_rows(manifest, str(spec.checkpoint or backbone.name))
         self.final = Weights(
             replace(backbone, trained_head=self.classes is not None), spec, compute.precision
         )
@@ -130,7 +157,8 @@ class Extractor:
         """Run the job. Returns why some inputs gave nothing, by digest."""
         tuning, device = self.runner.tune(weights, job.inputs)
         if not weights.early:
-            self.provenance["tuning"] = {**asdict(tuning), "device": device}
+            records = filter(None, [{**asdict(tuning), "device": device}, self.provenance.get("tuning")])
+            self.provenance["tuning"] = min(records, key=_exactness)  # a cache is as exact as its worst rows
         if not (count := int(np.sum(job.wanted))):
             return {}
         resumed = f", {len(job.wanted) - count:,} done before" if count < len(job.wanted) else ""

@@ -10,6 +10,7 @@ from embedkit.errors import EmbedkitError
 from embedkit.nets.backbone import Backbone
 from embedkit.nets.checkpoints import load_checkpoint
 from embedkit.nets.options import BackboneSpec
+from embedkit.store.exported import verify_export
 from embedkit.store.manifest import Manifest
 from embedkit.store.results import FILE_NAME as RESULTS_FILE
 from embedkit.store.run import is_run, open_run
@@ -66,7 +67,9 @@ def _locate(name: str) -> tuple[str, str]:
             raise EmbedkitError(
                 f"The training in {name} is unfinished. Repeat the `embedkit train` command; it resumes."
             )
+        run.verify()
         folder = run.model
+    verify_export(folder)
     if (folder / RESULTS_FILE).is_file():
         raise EmbedkitError(
             f"{name} holds results, not a model. Make one with `embedkit export {name} -o FOLDER`."

@@ -15,8 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from embedkit.core.balance import balanced_weights, draw_batches
-from embedkit.core.groups import groups_of
-from embedkit.core.metrics import score
+from embedkit.core.objective import Objective
 from embedkit.core.optimizers import rate_factor
 from embedkit.core.partition import Partition
 from embedkit.core.streams import stream
@@ -29,6 +28,7 @@ from embedkit.nets.loading import save_backbone
 from embedkit.nets.options import Compute, Training
 from embedkit.nets.tuning import Tuning
 from embedkit.progress import log, progress
+from embedkit.store.digests import arrays_digest
 from embedkit.store.files import replacing
 from embedkit.store.manifest import Manifest
 from embedkit.store.run import EARLY_PERCENTS, Run
@@ -137,6 +137,7 @@ class Trainer:
             self.net.cpu().to(memory_format=torch.contiguous_format)
             with replacing(run.model) as temporary:
                 save_backbone(self.backbone, self.manifest.rows.classes, temporary)
+                run.write_checksums(temporary)
             run.state.unlink(missing_ok=True)
 
     def _threads(self) -> int:
@@ -216,8 +217,7 @@ class Trainer:
         line = f"Epoch {epoch}/{self.settings.epochs}: loss {loss:.3f}"
         if len(self.val):
             rows = self.manifest.rows.take(self.val)
-            groups = groups_of(rows, by_attribute=bool(rows.has_attribute.any()))
-            scores = score(self._predict(self.val) == rows.labels.codes, groups)
+            scores = Objective.for_reporting(rows).score(self._predict(self.val) == rows.labels.codes)
             record["val"] = asdict(scores)
             worst = scores.worst_group
             line += f", val mean {scores.mean_accuracy:.1%}, worst group {worst.accuracy:.1%} ({worst.name})"
@@ -242,13 +242,20 @@ class Trainer:
                 f"optimizer.{index}.{name}": value for name, value in values.items() if value is not None
             }
         state |= {f"scaler.{name}": torch.tensor(value) for name, value in self.scaler.state_dict().items()}
-        return state | {"step": torch.tensor(step), "loss": self.loss}
+        state |= {"step": torch.tensor(step), "loss": self.loss}
+        return state | {"checksum": _checksum(state)}
 
     def _resume(self, path: Path) -> int:
         try:
             state = load_file(path)
         except SafetensorError as error:
             raise EmbedkitError(f"{path} is damaged ({error}). Delete it to train from the start.") from None
+
+        stored = state.pop("checksum", None)  # format version 1 has none
+        if stored is not None and not torch.equal(stored, _checksum(state)):
+            raise EmbedkitError(
+                f"{path} is damaged (it fails its checksum). Delete it to train from the start."
+            )
 
         def part(prefix: str) -> dict[str, torch.Tensor]:
             return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
@@ -279,6 +286,11 @@ def _optimizer(net: torch.nn.Module, settings: Training) -> torch.optim.Optimize
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(net.parameters(), fused=True, **shared)
     return torch.optim.SGD(net.parameters(), momentum=settings.momentum, **shared)
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    digest = arrays_digest({name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()})
+    return torch.tensor(list(bytes.fromhex(digest)), dtype=torch.uint8)
 
 
 def _write(path: Path, tensors: dict[str, torch.Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Choosing the fastest way to run a backbone that still gives its float32 features."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +20,9 @@ from embedkit.nets.shortcuts import SHORTCUTS
 from embedkit.progress import log
 from embedkit.store.pictures import Unreadable
 
-LEAST_COSINE = 0.999
-SAMPLE_ROWS = 16
+# Features often share a large mean, which hides their errors from a plain cosine. So it is taken again without it.
+LEAST_COSINE, LEAST_CENTRED_COSINE = 0.999, 0.995
+SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 16, 3
 SHORTCUT_TOLERANCE, HEAD_TOLERANCE = 2e-5, 1e-3
 # In bfloat16, compiling pays from about 5,000 ResNet-50 pictures. Float32 is near the processor's limit without.
 COMPILE_FROM_FLOP = 4e13
@@ -35,7 +37,7 @@ class Tuning:
     quick_decoding: bool = False
     shortcuts: tuple[str, ...] = ()
     compile: bool = False
-    cosine: float | None = None  # the sample's lowest against float32, where anything is approximate
+    cosine: float | None = None  # the sample's lowest against float32, centred, where anything is approximate
 
 
 @torch.no_grad()
@@ -52,9 +54,11 @@ def build_net(backbone: Backbone, tuning: Tuning, sample: Batch, device: torch.d
 
 @torch.no_grad()
 def run_net(net: Any, tuning: Tuning, batch: Batch, device: torch.device) -> torch.Tensor:
-    if not tuning.autocast:
-        return net(moved(batch, device))
-    with torch.autocast(device.type, getattr(torch, tuning.precision)):
+    with ExitStack() as stack:
+        if tuning.autocast:
+            stack.enter_context(torch.autocast(device.type, getattr(torch, tuning.precision)))
+        elif tuning.precision == "float32" and device.type == "cuda":  # where convolutions default to TF32
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         return net(moved(batch, device))
 
 
@@ -77,7 +81,7 @@ def tune(backbone: Backbone, inputs: Sequence[Any], compute: Compute, device: to
     exact = sample_of(backbone, inputs, SAMPLE_ROWS)
     shortcuts = _sound_shortcuts(backbone, backbone.steps.collate(exact[:2]))
     safe = Tuning(shortcuts=shortcuts, compile=bool(compute.compile))
-    if compute.precision == "float32":
+    if compute.precision == "float32" or len(exact) < FEWEST_SAMPLE_ROWS:
         return safe
     quick = (
         exact
@@ -101,16 +105,16 @@ def tune(backbone: Backbone, inputs: Sequence[Any], compute: Compute, device: to
 
     reference, chosen = features(safe), safe
     for candidate in _candidates(safe, precisions, can_decode_quickly):
-        cosine = float(cosine_similarity(features(candidate), reference).min())
-        if cosine >= LEAST_COSINE:
+        found, mean = features(candidate), reference.mean(dim=0)
+        cosine = float(cosine_similarity(found - mean, reference - mean).min())
+        if cosine >= LEAST_CENTRED_COSINE and cosine_similarity(found, reference).min() >= LEAST_COSINE:
             chosen = replace(candidate, cosine=cosine)
             break
     if precisions and chosen.precision == "float32":
         log.info(
-            "%s strays from float32 for %s (cosine under %s), so float32 it is.",
+            "%s strays too far from float32 for %s, so float32 is used.",
             " or ".join(precisions),
             backbone.name,
-            LEAST_COSINE,
         )
     if compute.compile is None and device.type == "cpu" and chosen.precision != "float32":
         return replace(chosen, compile=_worth_compiling(backbone, exact[0], len(inputs)))

@@ -103,7 +103,8 @@ def _results(result: Result, results: Results) -> Iterator[str]:
         ],
     )
     if result.test.missing_groups:
-        yield f"Not scored, for want of test rows: {_text('; '.join(result.test.missing_groups))}."
+        yield f"Not scored, because they have no test rows: {_text('; '.join(result.test.missing_groups))}."
+    yield from map(_text, results.caveats)
     if advice and advice.challenger == result.method and (gain := advice.worst_group_accuracy).interval:
         yield (
             f"On {advice.rows:,} validation rows, the method changed worst-group accuracy by "

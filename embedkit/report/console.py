@@ -9,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from embedkit.core.metrics import GroupScore
-from embedkit.core.recommendation import Recommendation
 from embedkit.core.result import Result
 from embedkit.core.rows import SPLITS
 from embedkit.report import verdict
@@ -18,6 +17,7 @@ from embedkit.store.provenance import steps_in_words
 from embedkit.store.results import Comparison, Results
 
 MOST_GROUP_COLUMNS = 6
+MOST_LINES = 100
 BAR_WIDTH = 20
 
 
@@ -38,17 +38,16 @@ def results_view(results: Results) -> RenderableType:
     seeds = max(map(len, by_method.values()))
     title = "Test accuracy in %" + (f", mean ± deviation over {seeds} seeds" if varies else "")
     headings = ["method", "worst group", "mean", "train-weighted", "class\nlabels", "attribute\nlabels"]
-    notes = list(results.notes)
-    if results.skipped:
-        notes.append(
-            f"Left out, for want of a head, early checkpoints or labels: {', '.join(results.skipped)}."
-        )
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in results.skipped.items():
+        by_reason.setdefault(reason.removeprefix(f"{name} cannot run: "), []).append(name)
+    notes = [*results.notes, *(f"Left out {', '.join(names)}: {why}" for why, names in by_reason.items())]
     return Group(
         Text(title, "bold"),
         table(headings, lines),
         *(_groups_view(results) if len(by_method) > 1 else _audit_view(results)),
         *(Text(note, "yellow") for note in notes),
-        *(_recommendation_view(results.recommendation) if results.recommendation else ()),
+        *_verdict_view(results),
     )
 
 
@@ -82,9 +81,10 @@ def _audit_view(results: Results) -> list[RenderableType]:
         ]
 
     overlap = "; each row counts once for each attribute" if len(results.grouped_by) > 1 else ""
+    cut = f" (the worst {MOST_LINES} of {len(groups):,}; --json has all)" if len(groups) > MOST_LINES else ""
     return [
-        Text(_groups_title(results) + overlap, "bold"),
-        table(["group", "rows", "accuracy", "interval", ""], map(line, groups)),
+        Text(_groups_title(results) + overlap + cut, "bold"),
+        table(["group", "rows", "accuracy", "interval", ""], map(line, groups[:MOST_LINES])),
     ]
 
 
@@ -116,7 +116,10 @@ def _groups_view(results: Results) -> list[RenderableType]:
     return [Text(title, "bold"), table(["method", *map(heading, shown)], lines)]
 
 
-def _recommendation_view(found: Recommendation) -> list[RenderableType]:
+def _verdict_view(results: Results) -> list[RenderableType]:
+    caveats: list[RenderableType] = [Text(caveat, "bold red") for caveat in results.caveats]
+    if (found := results.recommendation) is None:
+        return caveats
     lines = (
         [name, percent([c.before]), percent([c.after]), verdict.points(c.difference), verdict.span(c)]
         for name, c in verdict.changes(found).items()
@@ -124,6 +127,7 @@ def _recommendation_view(found: Recommendation) -> list[RenderableType]:
     return [
         Text(),
         Text(verdict.headline(found), "bold green" if found.reliable else "bold yellow"),
+        *caveats,
         table(["on val, in %", found.current, found.challenger, "change", "95% interval"], lines),
         Text(verdict.basis(found), "dim"),
     ]
@@ -143,7 +147,7 @@ def comparison_view(comparison: Comparison) -> RenderableType:
     words = (
         f"Best on val: {comparison.best}. {comparison.challenger} against {next(iter(comparison.results))}: "
         f"{verdict.points(gain.difference)} points in the worst group (95% interval {verdict.span(gain)})"
-        f"{'' if gain.reliable else ', so no reliable gain'}."
+        f"{'' if gain.reliable and comparison.best == comparison.challenger else ', so no reliable gain'}."
     )
     headings = ["cache", "best method", "val\nworst group", "test\nworst group", "test\nmean"]
     return Group(
@@ -152,7 +156,10 @@ def comparison_view(comparison: Comparison) -> RenderableType:
 
 
 def inspection_view(facts: Mapping[str, Any]) -> RenderableType:
-    lines = [[group["name"], *(f"{group[split]:,}" for split in SPLITS)] for group in facts["groups"]]
+    groups = facts["groups"]
+    lines = [[group["name"], *(f"{group[split]:,}" for split in SPLITS)] for group in groups[:MOST_LINES]]
+    if len(groups) > MOST_LINES:
+        lines.append([f"and {len(groups) - MOST_LINES:,} more; --json has all"])
     lines.append(["all rows", *(f"{facts['splits'][split]:,}" for split in SPLITS)])
     kind = (
         f"rows of {facts['width']:,} features" if facts["type"] == "cache" else f"{facts['inputs'] or 'row'}s"
@@ -172,7 +179,9 @@ def _remarks(facts: Mapping[str, Any]) -> Iterable[str]:
         early = ", ".join(facts["early_checkpoints"]) or "none"
         yield f"The model's head: {'stored' if facts['head'] else 'none'}. Early checkpoints: {early}."
     if (seed := facts.get("split_seed", provenance.get("split_seed"))) is not None:
-        yield f"There is no split column, so a stratified 60/20/20 split was made with seed {seed}."
+        yield f"There is no split column, so a split was made with seed {seed}."
+        if facts["type"] == "data":
+            yield "`extract` and `train` also keep near-copies together, which may move some rows."
     if not facts["attributes"]:
         yield "There is no attribute, so the groups are the classes. Name a column with --attribute."
     for count, words in (

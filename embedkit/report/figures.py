@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from embedkit.core.metrics import GroupScore, wilson_interval
+from embedkit.core.metrics import GroupScore
 from embedkit.core.result import Result
 
 
@@ -16,12 +16,16 @@ def percent(values: Sequence[float | None]) -> str:
 
 
 def over_seeds(runs: Sequence[Result]) -> list[GroupScore]:
-    """Each group's mean test accuracy, with the interval of one run that scored so."""
-    means = [
-        (same[0], fmean(g.accuracy for g in same))
-        for same in zip(*(r.test.groups for r in runs), strict=True)
+    """Each group's mean test accuracy, and the mean of its intervals."""
+    return [
+        GroupScore(
+            same[0].name,
+            same[0].count,
+            fmean(group.accuracy for group in same),
+            (fmean(group.interval[0] for group in same), fmean(group.interval[1] for group in same)),
+        )
+        for same in zip(*(run.test.groups for run in runs), strict=True)
     ]
-    return [GroupScore(g.name, g.count, mean, wilson_interval(mean * g.count, g.count)) for g, mean in means]
 
 
 def summary_cells(runs: Sequence[Result]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from embedkit import __version__
 from embedkit.errors import EmbedkitError
+from embedkit.store.files import require_writable
 
 MARK = '<meta name="generator" content="embedkit'
 JPEG_QUALITY = 85
@@ -40,6 +41,7 @@ def embedded_picture(path: str, side: int) -> str:
 
 
 def require_own_page(path: Path) -> None:
+    require_writable(path)
     if not path.exists():
         return
     with path.open("rb") as file:

@@ -7,6 +7,10 @@ def headline(found: Recommendation) -> str:
     if found.reliable:
         where = "" if found.grouped_by else " in the worst class"
         return f"Use {found.method}: a reliable gain over {found.current}{where}."
+    if set(found.guessing) == set(found.candidates):
+        return f"No gain: on val, no head does better than guessing. Keep {found.current}."
+    if found.challenger in found.guessing:
+        return f"No reliable gain: keep {found.current}. On val, no other head does better than guessing."
     if found.worst_group_accuracy.difference > 0:
         return f"No reliable gain over {found.current}: {found.challenger} is ahead, but that may be chance."
     return f"No reliable gain: keep {found.current}."
@@ -35,5 +39,5 @@ def basis(found: Recommendation) -> str:
     if (others := len(found.candidates) - 1) > 1:
         words += f" The gain's interval allows for picking the best of {others}."
     if not found.grouped_by:
-        words += " No val row has an attribute, so a gain in a hidden minority cannot be seen here."
+        words += " Too few val rows have an attribute, so a gain in a hidden minority cannot be seen here."
     return words

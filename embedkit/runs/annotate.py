@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.catalog.methods import find_method
-from embedkit.catalog.standing import CURRENT
+from embedkit.catalog.methods import current_method
 from embedkit.core.ask import most_useful_first
 from embedkit.core.partition import Partition
-from embedkit.core.result import Features, make_task
+from embedkit.core.result import Features, make_task, partition_of
 from embedkit.core.task import Task, Unsuited
 from embedkit.errors import EmbedkitError, require_positive, some
 from embedkit.progress import log
 from embedkit.report.labelling import labelling_page
 from embedkit.report.pages import require_own_page
-from embedkit.runs.probe import partition_of
 from embedkit.store.answers import COLUMNS, read_answers, require_no_answers, row_keys
 from embedkit.store.cache import Cache, open_cache
 from embedkit.store.examples import Example, find_examples, find_manifest
@@ -84,14 +82,11 @@ def _candidates(cache: Cache, partition: Partition, asked: np.ndarray, n: int) -
 
 
 def _with_current_head(features: Features, partition: Partition, seed: int) -> Task:
-    reasons = []
-    for method in map(find_method, CURRENT):
-        task = make_task(method, features, partition, seed)
-        try:
-            return replace(task, head=method.run(task).head)
-        except Unsuited as error:
-            reasons.append(f"{method.name}: {error}")
-    raise EmbedkitError("\n  ".join(["There is no head whose doubts could pick the rows:", *reasons]))
+    task = make_task(method := current_method(features), features, partition, seed)
+    try:
+        return replace(task, head=method.run(task).head)
+    except Unsuited as error:
+        raise EmbedkitError(f"There is no head to pick the rows with, since {error}") from None
 
 
 def _examples(cache: Cache, rows: np.ndarray, data: str | Path | Data | None) -> list[Example] | None:

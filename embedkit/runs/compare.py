@@ -1,19 +1,21 @@
 """`probe` on several caches of the same data, to choose a backbone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from embedkit.core.decide import Jury
-from embedkit.core.gain import best_gain
+from embedkit.core.gain import beats_guessing, best_gain
+from embedkit.core.groups import Groups
+from embedkit.core.metrics import worst_group_accuracy
+from embedkit.core.objective import Objective
 from embedkit.core.streams import stream
 from embedkit.core.task import Method
 from embedkit.errors import EmbedkitError
-from embedkit.runs.probe import Hearing, Probing
-from embedkit.store.results import Comparison, Results, write_results
+from embedkit.runs.probe import Probing
+from embedkit.store.results import Comparison, Results, require_replaceable, write_results
 
 
 def compare(
@@ -34,57 +36,66 @@ def compare(
             f"Name two or more caches whose file names differ, not {', '.join(map(str, caches))}."
         )
     probings = {name: Probing(cache, methods, **options) for name, cache in zip(names, caches, strict=True)}
-    if recommend:
-        _require_one_jury(list(probings.values()))
-    results, hearings = {}, {}
+    shared = _shared_rows(probings) if recommend else {}
+    results, correct = {}, {}
     for name, probing in probings.items():
+        if output is not None:
+            require_replaceable(Path(output, name))
         with probing:
-            results[name] = probing.results()
-            if recommend:
-                hearings[name] = probing.hear(results[name])
-        if recommend and len(results[name].methods) > 1:
-            results[name] = probing.with_recommendation(results[name], hearings[name])
+            results[name] = probing.results(recommend)
+            predictions = probing.cross_validate(results[name]) if recommend else {}
+        correct[name] = {method: found.correct[shared[name]] for method, found in predictions.items()}
         if output is not None:
             write_results(Path(output, name), results[name])
-    return _comparison(results, hearings)
-
-
-def _require_one_jury(probings: Sequence[Probing]) -> None:
-    def members(jury: Jury) -> tuple[list[str], list[str]]:
-        names = np.array([*jury.groups.names, ""], object)[jury.groups.members]
-        return jury.features.rows.ids[jury.rows].tolist(), names.tolist()
-
-    first = members(probings[0].jury())
-    for other in probings[1:]:
-        if members(other.jury()) != first:
-            raise EmbedkitError(
-                f"{probings[0].cache.path} and {other.cache.path} differ in their labelled val rows or groups, so "
-                "they cannot be compared. Extract both from one manifest, or add --no-recommend."
-            )
-
-
-def _comparison(results: Mapping[str, Results], hearings: Mapping[str, Hearing]) -> Comparison:
-    scores = {
-        name: {
-            method: hearing.jury.score(predictions).worst_group_accuracy
-            for method, predictions in hearing.heard.items()
-            if method in results[name].methods
-        }
-        for name, hearing in hearings.items()
-    }
-    if not scores or not all(scores.values()):
+    shipped = {name: part.shipped.method for name, part in results.items() if part.shipped}
+    if not all(shipped.get(name) in correct[name] for name in names):
         return Comparison(results, {})
-    chosen = {
-        name: run.method if (run := results[name].recommended) else max(scored, key=scored.__getitem__)
-        for name, scored in scores.items()
-    }
+    rows = probings[names[0]].validation().objective.rows.take(shared[names[0]])
+    return _comparison(results, shipped, correct, Objective.for_choosing(rows).groups)
+
+
+def _shared_rows(probings: Mapping[str, Probing]) -> dict[str, np.ndarray]:
+    """For each cache, the positions among its scored val rows of those that all caches score.
+
+    Each backbone finds its own near-copies, so a few rows may differ.
+    """
+    rows = {name: probing.validation().objective.rows for name, probing in probings.items()}
+    ids = reduce(np.intersect1d, (own.ids for own in rows.values()))
+    places = {name: np.intersect1d(own.ids, ids, return_indices=True)[1] for name, own in rows.items()}
+
+    def marks(name: str) -> list[list[str]]:
+        own = rows[name].take(places[name])
+        return [column.values() for column in (own.labels, *own.attributes.values())]
+
+    first = next(iter(probings))
+    for name, probing in probings.items():
+        if marks(name) != marks(first) or 2 * len(ids) < len(rows[name]):
+            raise EmbedkitError(
+                f"{probings[first].cache.path} and {probing.cache.path} differ in their labelled val rows or groups, "
+                "so they cannot be compared. Extract both from one manifest, or add --no-recommend."
+            )
+    return places
+
+
+def _comparison(
+    results: Mapping[str, Results],
+    shipped: Mapping[str, str],
+    correct: Mapping[str, Mapping[str, np.ndarray]],
+    groups: Groups,
+) -> Comparison:
+    """Each cache is represented by the head that it ships."""
     first, *others = results
     # Every method of the other caches takes part, so that the interval allows for the whole choice.
-    entries = [(first, chosen[first]), *((name, method) for name in others for method in scores[name])]
-    correct = np.array([hearings[name].heard[method].correct for name, method in entries])
-    leading = np.array([chosen[name] == method for name, method in entries])
-    winner, gain = best_gain(correct, hearings[first].jury.groups, stream(0, "caches"), leading)
-    challenger, method = entries[winner]
-    leaders = {name: (best, scores[name][best]) for name, best in (chosen | {challenger: method}).items()}
-    found = Comparison(results, leaders, first, challenger, gain)
-    return replace(found, best=challenger) if gain.difference > 0 else found
+    entries = [(first, shipped[first]), *((name, method) for name in others for method in correct[name])]
+    hits = np.array([correct[name][method] for name, method in entries])
+    eligible = np.array([shipped[name] == method for name, method in entries])
+    informed = beats_guessing(hits, groups)
+    eligible &= informed | (not (eligible & informed)[1:].any())
+    winner, gain = best_gain(hits, groups, stream(0, "caches"), eligible=eligible)
+    leaders = {
+        name: (method, worst_group_accuracy(correct[name][method], groups))
+        for name, method in shipped.items()
+    }
+    challenger = entries[winner][0]
+    best = challenger if gain.difference > 0 and informed[winner] else first
+    return Comparison(results, leaders, best, challenger, gain)

@@ -7,20 +7,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from embedkit.core.result import Result
+from embedkit.catalog.methods import METHODS
+from embedkit.core.result import Result, partition_of
+from embedkit.core.rows import SPLITS
 from embedkit.core.sample import evenly
 from embedkit.errors import EmbedkitError, some
 from embedkit.nets.options import BackboneSpec
 from embedkit.progress import log
 from embedkit.report.card import Exported, model_card
-from embedkit.runs.predict import gather_logits, read_inputs
+from embedkit.report.verdict import headline
+from embedkit.runs.predict import read_inputs
 from embedkit.runs.unreadable import unreadable_error
 from embedkit.store.benchmarks.reading import named_benchmark
-from embedkit.store.cache import Cache, open_cache
+from embedkit.store.cache import Cache
+from embedkit.store.data import read_manifest
 from embedkit.store.digests import find, input_digests
-from embedkit.store.exported import exporting_to, require_replaceable, write_record
+from embedkit.store.exported import exporting_to, require_replaceable, write_record, write_seen_rows
 from embedkit.store.manifest import Data, Manifest
 from embedkit.store.results import Results, read_results
+from embedkit.store.seen import training_digests
+from embedkit.store.sources import cache_of, require_same_labels
 
 if TYPE_CHECKING:
     from embedkit.nets.backbone import Backbone
@@ -61,7 +67,9 @@ def export(
     result, provenance = _choose(results, method, seed), results.cache["provenance"]
     spec = _spec(provenance, backbone, checkpoint)
     require_replaceable(output)
-    sample = _sample(_cache(results, cache), _data(provenance["data"], data, root))
+    source, examples = cache_of(results, cache), _data(provenance["data"], data, root)
+    _require_same_labels(source, examples)
+    sample = _sample(source, examples)
 
     from embedkit.nets.exporting import call_arguments, with_head
     from embedkit.nets.loading import load_backbone, save_backbone
@@ -89,25 +97,29 @@ def export(
         )
         card = model_card(exported, results, model.steps.describe())
         (folder / "README.md").write_text(card, encoding="utf-8")
+        write_seen_rows(folder, _seen_rows(source, results, result, spec))
         write_record(folder, _facts(exported, results))
     return exported
 
 
 def _choose(results: Results, method: str | None, seed: int | None) -> Result:
     """Test scores have no say here."""
-    advice = results.recommendation
-    if method is None and advice is None and len(results.methods) > 1:
-        raise EmbedkitError(
-            f"These results recommend no method. Choose with --method from: {some(results.methods, 30)}."
-        )
-    if method is None and advice and not advice.reliable:
-        log.warning(
-            "Val shows no reliable gain over %s. Exporting %s, the best there.", advice.current, advice.method
-        )
-    runs = {run.seed: run for run in results.of(method or (advice.method if advice else results.methods[0]))}
+    advice, shipped = results.recommendation, results.shipped
+    if method is None:
+        if shipped is None:
+            raise EmbedkitError(
+                f"These results recommend no method. Choose with --method from: {some(results.methods, 30)}."
+            )
+        if advice and advice.method != advice.current and advice.worst_group_accuracy.difference <= 0:
+            raise EmbedkitError(  # format version 1 could leave the current head out
+                f"The verdict is to keep {advice.current}, whose head these results lack. Run `probe` again."
+            )
+        if advice and not advice.reliable:
+            log.warning("%s Exporting %s.", headline(advice), advice.method)
+        method = shipped.method
+    runs = {run.seed: run for run in results.of(method)}
     first = next(iter(runs.values()))
-    if seed is None:
-        seed = advice.seed if advice and advice.method == first.method else first.seed
+    seed = first.seed if seed is None else seed
     if seed not in runs:
         raise EmbedkitError(
             f"{first.method} did not run with the seed {seed}. Choose from: {some(runs, 20)}."
@@ -146,15 +158,23 @@ def _as_extracted(spec: BackboneSpec, provenance: Mapping[str, Any]) -> "Backbon
     return model
 
 
-def _cache(results: Results, moved: str | Path | None) -> Cache:
-    path = Path(moved or results.cache["path"])
-    if not path.exists():
-        raise EmbedkitError(f"There is no cache {path}. Say where it is now with --cache.")
-    if (cache := open_cache(path)).identity != results.cache["identity"]:
-        raise EmbedkitError(
-            f"{path} does not hold the features that were probed. Name those with --cache, or probe again."
-        )
-    return cache
+def _require_same_labels(cache: Cache, data: Data) -> None:
+    try:
+        manifest = read_manifest(replace(data, check_counts=False))
+    except EmbedkitError:  # the examples for the check need no labels
+        return
+    require_same_labels(cache, manifest)
+
+
+def _seen_rows(cache: Cache, results: Results, result: Result, spec: BackboneSpec) -> np.ndarray:
+    """Digests of the inputs whose labels the exported model may have learnt from."""
+    about, trained = cache.about, partition_of(cache.features, result.seed).erm
+    assert about.digests is not None
+    seen = np.isin(np.arange(len(about.rows)), trained)
+    if not (result.method in METHODS and METHODS[result.method].train_only):
+        seen |= about.rows.labels.known & (about.rows.splits != SPLITS.index("test"))
+        seen[results.cache.get("answered_rows", [])] = True
+    return np.concatenate([about.digests[seen], training_digests(spec.name, spec.checkpoint)])
 
 
 def _data(recorded: Mapping[str, Any], moved: Any, root: str | Path | None) -> Data:
@@ -201,11 +221,8 @@ def _check(model: "Backbone", result: Result, sample: _Sample) -> int:
     """How many of the sample's predictions are the cache's. Logits further off than rounding explains are an error."""
     from embedkit.nets.exporting import plain_logits
 
-    batches = plain_logits(model, sample.manifest.inputs)
-    found, expected = (
-        _centred(gather_logits(batches, len(sample.manifest))[0]),
-        _centred(result.head.logits(sample.features)),
-    )
+    found = _centred(plain_logits(model, sample.manifest.inputs))
+    expected = _centred(result.head.logits(sample.features))
     distance = np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-6)
     if not distance <= (EXACT_TOLERANCE if sample.exact else APPROXIMATE_TOLERANCE):
         mend = "The model cannot be saved faithfully; choose another."

@@ -13,10 +13,11 @@ from embedkit.runs.unreadable import unreadable_error
 from embedkit.store.cache import Cache
 from embedkit.store.data import as_data, describe, read_manifest
 from embedkit.store.digests import (
+    arrays_digest,
     input_digests,
-    without_leaks,
 )
-from embedkit.store.run import is_run, open_run, place_rows
+from embedkit.store.run import is_run, open_run
+from embedkit.store.seen import seen_by
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -30,6 +31,8 @@ def extract(
     output: str | Path,
     *,
     attributes: Sequence[str] = (),
+    subject: str | None = None,
+    held_out: bool = False,
     skip_unreadable: bool = False,
     ray: str | None = None,
     **options: Any,
@@ -49,11 +52,14 @@ def extract(
             raise EmbedkitError(
                 "A module runs in this process, on every item. Leave out ray and skip_unreadable."
             )
-        return extract_module(data, backbone, output, attributes=attributes, **options)
+        return extract_module(
+            data, backbone, output, attributes=attributes, subject=subject, held_out=held_out, **options
+        )
     spec_options, compute_options = share_out(options, BackboneSpec, Compute)
     folder = Path(backbone).expanduser()
     spec = BackboneSpec(str(folder.resolve() if folder.is_dir() else backbone), **spec_options)
-    compute, data, output = Compute(**compute_options), as_data(data, attributes), Path(output)
+    compute, output = Compute(**compute_options), Path(output)
+    data = as_data(data, attributes, subject, held_out)
     manifest = read_manifest(data)
     manifest.require_inputs()
     if not (spec.classes or spec.checkpoint or folder.is_dir()):  # a model may bring the classes itself
@@ -61,11 +67,16 @@ def extract(
     digests, unreadable = input_digests(manifest)
     if unreadable and (not skip_unreadable or len(unreadable) == len(manifest)):
         raise unreadable_error(manifest, unreadable, MEND)
-    manifest, roles = without_leaks(manifest, digests), None
-    run = open_run(folder) if is_run(folder) else None
-    if run:
-        manifest, roles = place_rows(run, manifest, digests)
-    asked = {"spec": _plain(spec), "precision": compute.precision, "run": run and dict(run.record)}
+    run, seen = (
+        open_run(folder) if is_run(folder) else None,
+        seen_by(folder, spec.checkpoint, manifest, digests),
+    )
+    asked: dict[str, Any] = {
+        "spec": _plain(spec),
+        "precision": compute.precision,
+        "run": run and dict(run.record),
+    }
+    asked["seen"] = seen and arrays_digest({"digests": seen.digests})
 
     def load() -> "Extractor":
         from embedkit.nets.cluster import ray_workers
@@ -75,9 +86,9 @@ def extract(
         runner = RayRunner(compute, stack.enter_context(ray_workers(ray, compute.device))) if ray else None
         return Extractor(spec, compute, manifest, run, runner)
 
-    wish = Request(manifest, digests, asked, describe(data), roles, unreadable, skip_unreadable)
+    request = Request(manifest, digests, asked, describe(data), seen, unreadable, skip_unreadable)
     with ExitStack() as stack:
-        return fill_cache(output, wish, load)
+        return fill_cache(output, request, load)
 
 
 def _plain(spec: BackboneSpec) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from embedkit.nets.options import BackboneSpec, Compute
 from embedkit.runs.filling import Request, fill_cache
 from embedkit.store.cache import Cache
 from embedkit.store.data import as_data, describe
-from embedkit.store.digests import without_leaks
 from embedkit.store.manifest import Data, Manifest, manifest_from_table
 from embedkit.store.table import Table, read_table
 
@@ -29,6 +28,8 @@ def extract_module(
     *,
     table: Any = None,
     attributes: Sequence[str] = (),
+    subject: str | None = None,
+    held_out: bool = False,
     layer: str | None = None,
     classes: Sequence[str] | None = None,
     head: bool = True,
@@ -45,11 +46,11 @@ def extract_module(
             "A module brings no preprocessing, so it needs a Dataset of tensors. Give the manifest as table=."
         )
     options["batch_size"] = options.get("batch_size") or BATCH_SIZE
-    compute, data = Compute(**options), as_data(table, attributes)
+    compute, data = Compute(**options), as_data(table, attributes, subject, held_out)
     described = _table(data, len(dataset) if hasattr(dataset, "__len__") else None)
     steps = ItemSteps(dataset, threads)
     listed, order = _strings(getattr(dataset, "classes", None)), _strings(classes)
-    manifest = without_leaks(_manifest(steps, described, data, listed or order), steps.digests)
+    manifest = _manifest(steps, described, data, listed or order)
     backbone = module_backbone(module, steps, layer, manifest.rows.classes, find_device(compute.device))
     # A table's labels say nothing about which output is which; the dataset's own list does.
     if listed and backbone.linear and backbone.linear.out_features == len(listed):

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from embedkit.core.copies import Blocks
 from embedkit.core.head import Head, blocks
-from embedkit.core.partition import ROLES
+from embedkit.core.partition import Partition
 from embedkit.core.rows import Categorical
-from embedkit.errors import EmbedkitError
+from embedkit.core.splits import HELD_OUT_SHARES, SHARES
+from embedkit.errors import EmbedkitError, some
 from embedkit.progress import log
 from embedkit.runs.unreadable import unreadable_error, unreadable_record
-from embedkit.store.cache import Blocks, Cache, Description, previous_cache, work_folder, write_cache
+from embedkit.store.cache import Cache, Description, previous_cache, work_folder, write_cache
 from embedkit.store.digests import (
     DIGEST,
     arrays_digest,
@@ -24,6 +27,15 @@ from embedkit.store.digests import (
 from embedkit.store.files import remove, sole_writer
 from embedkit.store.manifest import Manifest
 from embedkit.store.shards import read_shards, sharded_digests
+from embedkit.store.splitting import (
+    KnownRows,
+    announce_split,
+    placed,
+    previous_split,
+    require_no_overlap,
+    rows_digest,
+    split_record,
+)
 
 if TYPE_CHECKING:
     from embedkit.nets.extractor import Extractor, Weights
@@ -39,25 +51,27 @@ class Request:
     digests: np.ndarray
     asked: Mapping[str, Any]  # plain values that say which model, and how it is to run
     data: Mapping[str, Any]  # as `describe` gives it
-    roles: np.ndarray | None = None
+    seen: KnownRows | None = None  # the rows that the model has learnt from
     unreadable: dict[int, str] = field(default_factory=dict)
     skip_unreadable: bool = False
 
 
-def fill_cache(output: Path, wish: Request, load: Callable[[], "Extractor"]) -> Cache:
+def fill_cache(output: Path, request: Request, load: Callable[[], "Extractor"]) -> Cache:
     """`load` is called only if the cache at `output` may lack something."""
-    manifest, digests, roles = wish.manifest, wish.digests, wish.roles
-    # SELF picks from the pool. Without a run's fixed partition, any val row may fall into it.
-    pool = manifest.rows.in_split("val") if roles is None else np.flatnonzero(roles == ROLES.index("pool"))
-    inputs = arrays_digest({"all": np.unique(digests), "pool": np.unique(digests[pool])})
-    request = fingerprint(wish.asked, inputs, manifest.rows.classes, wish.skip_unreadable)
+    manifest, load = request.manifest, cache(load)
+    require_no_overlap(manifest, request.digests, request.seen)
+    inputs = arrays_digest({"all": np.unique(request.digests)})
+    vouched = manifest.held_out or manifest.split_seed is None
+    key = fingerprint(request.asked, inputs, manifest.rows.classes, request.skip_unreadable, vouched)
     with sole_writer(output):
-        work = _Work(manifest, digests, pool, output, previous_cache(output), wish.unreadable)
-        model = work.as_before(request) or work.compute(load(), wish.skip_unreadable)
-        provenance = {**model.provenance, **wish.asked, "request": request, "data": wish.data}
-        cache = work.write(replace(model, provenance=provenance | {"split_seed": manifest.split_seed}), roles)
+        work = _Work(request, output, previous_cache(output))
+        model = work.as_before(key) or work.compute_features(load())
+        model = replace(model, provenance={**model.provenance, **request.asked, "request": key})
+        about = work.describe(model)
+        written = work.write(replace(about, early_logits=work.early_logits(about, load)))
         remove(work_folder(output))
-    return cache
+    announce_split(manifest, written.about.rows)
+    return written
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,22 +86,10 @@ class _Model:
 class _Work:
     """A manifest's outputs, as far as the cache before and the shards hold them."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        digests: np.ndarray,
-        pool: np.ndarray,
-        output: Path,
-        old: Cache | None,
-        unreadable: dict[int, str],
-    ) -> None:
-        self.manifest, self.digests, self.pool, self.output, self.unreadable = (
-            manifest,
-            digests,
-            pool,
-            output,
-            unreadable,
-        )
+    def __init__(self, request: Request, output: Path, old: Cache | None) -> None:
+        self.request, self.output = request, output
+        self.manifest, self.digests, self.unreadable = request.manifest, request.digests, request.unreadable
+        self.replaced = old
         self.old = old if old and old.about.digests is not None else None
         self.before = self.old.about.provenance if self.old else {}
         self.intact = np.flatnonzero(self.old.values.intact()) if self.old else np.empty(0, int)
@@ -105,37 +107,80 @@ class _Work:
         about = self.old.about
         return _Model(about.rows.classes if about.head else None, about.head, self.before)
 
-    def compute(self, extractor: "Extractor", skip_unreadable: bool) -> _Model:
+    def compute_features(self, extractor: "Extractor") -> _Model:
         if not extractor.classes:
             self.manifest.require_classes()
-        provenance = extractor.provenance
+        provenance, key = extractor.provenance, extractor.provenance["fingerprint"]
         provenance["sources_digest"] = paths_digest(provenance["sources"])
-        if self.before.get("fingerprint") == provenance["fingerprint"]:
+        if (find(self.digests, self._old_outputs(key)[0]) >= 0).any():
             provenance["tuning"] = self.before["tuning"]
-        self._fill(
-            extractor, "Features", extractor.final, provenance["fingerprint"], np.arange(len(self.digests))
-        )
-        if self.unreadable and (not skip_unreadable or len(self.unreadable) == len(self.manifest)):
+        self._fill(extractor, "Features", extractor.final, key, np.arange(len(self.digests)))
+        if self.unreadable and (
+            not self.request.skip_unreadable or len(self.unreadable) == len(self.manifest)
+        ):
             raise unreadable_error(self.manifest, self.unreadable, MEND)
-        for name, weights in extractor.early():
-            self._fill(
-                extractor,
-                f"Early checkpoint {name}",
-                weights,
-                provenance["early_fingerprints"][name],
-                self.pool,
-            )
         return _Model(extractor.classes, extractor.head, provenance)
+
+    @property
+    def kept(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self.digests)), list(self.unreadable)).astype(int)
+
+    def describe(self, model: _Model) -> Description:
+        """The readable rows, with their clusters, splits and roles."""
+        kept, key = self.kept, model.provenance["fingerprint"]
+        manifest, digests = self.manifest.take(kept) if self.unreadable else self.manifest, self.digests[kept]
+        untrained = manifest.held_out and model.head is not None and not self.request.asked["run"]
+        shares = HELD_OUT_SHARES if untrained else SHARES
+        provenance = {
+            **model.provenance,
+            **split_record(manifest, self.request.data, shares),
+            "data": self.request.data,
+            "rows_digest": rows_digest(manifest, digests),
+            "unreadable": unreadable_record(self.manifest, self.digests, self.unreadable, shares),
+            "unreadable_digests": {
+                self.digests[row].hex(): why for row, why in sorted(self.unreadable.items())
+            },
+        }
+        width = next(values.shape[1] for _, values in self._outputs(key, digests))
+        same = ("request", "fingerprint", "sources_digest", "rows_digest", "split")
+        if self.old and all(self.before.get(name) == provenance[name] for name in same):
+            rows, roles = self.old.about.rows, self.old.about.roles
+        else:
+            seen = self.request.seen
+            known = seen or previous_split(self.replaced, provenance)
+            rows = placed(manifest, digests, lambda: self._outputs(key, digests), known, shares)
+            roles = seen.roles_of(rows, digests) if seen else None
+            if model.classes:
+                rows = replace(rows, labels=Categorical.of(rows.labels.values(), model.classes))
+        return Description(rows, width, provenance, digests, model.head, None, roles)
+
+    def early_logits(self, about: Description, load: Callable[[], "Extractor"]) -> dict[str, np.ndarray]:
+        """For the pool, from which SELF picks. Without a run's fixed partition, any val row may fall into it."""
+        pool = about.rows.in_split("val") if about.roles is None else Partition.from_roles(about.roles).pool
+        keys, rows = about.provenance["early_fingerprints"], self.kept[pool]
+        if any(len(self._lacking(key, rows)) for key in keys.values()):
+            for name, weights in load().early():
+                self._fill(load(), f"Early checkpoint {name}", weights, keys[name], rows)
+        early = {
+            name: np.full((len(about.rows), len(about.rows.classes)), np.nan, np.float32) for name in keys
+        }
+        for name, key in keys.items():
+            for places, logits in self._outputs(key, self.digests[rows]):
+                early[name][pool[places]] = logits
+        return early
+
+    def _lacking(self, key: str, rows: np.ndarray) -> np.ndarray:
+        """One of `rows` for each readable input that the old cache does not cover."""
+        rows = rows[~np.isin(rows, list(self.unreadable))]
+        rows = rows[np.sort(np.unique(self.digests[rows], return_index=True)[1])]
+        return rows[find(self.digests[rows], self._old_outputs(key)[0]) < 0]
 
     def _fill(
         self, extractor: "Extractor", title: str, weights: "Weights", key: str, rows: np.ndarray
     ) -> None:
         from embedkit.nets.passes import NOT_FINITE, Job
 
-        rows = rows[~np.isin(rows, list(self.unreadable))]
-        rows = rows[np.sort(np.unique(self.digests[rows], return_index=True)[1])]
-        rows = rows[find(self.digests[rows], self._old_outputs(key)[0]) < 0]
-        if not len(rows):
+        if not len(rows := self._lacking(key, rows)):
             return
         folder, digests = work_folder(self.output) / key, self.digests[rows]
         wanted = find(digests, sharded_digests(folder)) < 0
@@ -183,39 +228,22 @@ class _Work:
                 shard[source],
             )
 
-    def write(self, model: _Model, roles: np.ndarray | None) -> Cache:
-        kept = np.setdiff1d(np.arange(len(self.digests)), list(self.unreadable)).astype(int)
-        rows, digests = self.manifest.rows.take(kept), self.digests[kept]
-        if model.classes:
-            rows = replace(rows, labels=Categorical.of(rows.labels.values(), model.classes))
-        pool = np.flatnonzero(np.isin(kept, self.pool))
-        early = {}
-        for name, key in model.provenance["early_fingerprints"].items():
-            early[name] = np.full((len(kept), len(rows.classes)), np.nan, np.float32)
-            for places, logits in self._outputs(key, digests[pool]):
-                early[name][pool[places]] = logits
-        provenance = {
-            **model.provenance,
-            "unreadable": unreadable_record(self.manifest, self.unreadable),
-            "unreadable_digests": {
-                self.digests[row].hex(): why for row, why in sorted(self.unreadable.items())
-            },
-        }
+    def write(self, about: Description) -> Cache:
         if self.unreadable:
-            by_group = "; ".join(
-                f"{name}: {count}" for name, count in provenance["unreadable"]["groups"].items()
-            )
+            groups = about.provenance["unreadable"]["groups"]
+            by_group = some((f"{name}: {count}" for name, count in groups.items()), 20)
             log.warning(
                 "Left out %d unreadable pictures (%s). `inspect --json` lists them.",
                 len(self.unreadable),
                 by_group,
             )
-        key = provenance["fingerprint"]
-        width = next(values.shape[1] for _, values in self._outputs(key, digests))
-        about = Description(
-            rows, width, provenance, digests, model.head, early, None if roles is None else roles[kept]
-        )
         if self.old and self.undamaged and arrays_digest(about.arrays()) == self.old.checksum:
             log.info("%s is up to date.", self.output)
             return self.old
-        return write_cache(self.output, about, self._outputs(key, digests))
+
+        def features() -> Blocks:
+            yield from self._outputs(about.provenance["fingerprint"], self.digests[self.kept])
+            if self.replaced:
+                self.replaced.values.close()
+
+        return write_cache(self.output, about, features())

@@ -1,24 +1,34 @@
 """`import`: a cache from features that were computed elsewhere."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
+from embedkit.core.copies import Blocks
 from embedkit.core.head import blocks
 from embedkit.errors import EmbedkitError, some
-from embedkit.store.cache import Blocks, Cache, Description, previous_cache, write_cache
+from embedkit.store.cache import Cache, Description, previous_cache, write_cache
 from embedkit.store.data import as_data, describe, read_manifest
+from embedkit.store.digests import DIGEST, name_digests
 from embedkit.store.files import sole_writer
 from embedkit.store.manifest import Manifest
+from embedkit.store.splitting import announce_split, placed, require_no_overlap, split_record
 
 
 def import_features(
-    features: str | Path | np.ndarray, data: Any, output: str | Path, *, attributes: Sequence[str] = ()
+    features: str | Path | np.ndarray,
+    data: Any,
+    output: str | Path,
+    *,
+    attributes: Sequence[str] = (),
+    subject: str | None = None,
 ) -> Cache:
     """Cache an array or .npy file whose row i belongs to row i of `data`."""
-    data, output = as_data(data, attributes), Path(output)
+    data, output = as_data(data, attributes, subject), Path(output)
     manifest = read_manifest(data)
     manifest.require_classes()
     on_disk = isinstance(features, str | Path)
@@ -33,15 +43,28 @@ def import_features(
             f"{name} has {len(values):,} rows, but {manifest.source} has {len(manifest):,}. "
             "Row i of the one must be row i of the other."
         )
-    provenance = {
-        "backbone": f"imported from {Path(name).name}",
-        "data": describe(data),
-        "split_seed": manifest.split_seed,
-    }
+    described = describe(data)
+    provenance = {"backbone": f"imported from {Path(name).name}", "data": described}
+    features_of = partial(_finite, values, name, manifest)
     with sole_writer(output):
-        previous_cache(output)
-        return write_cache(
-            output, Description(manifest.rows, values.shape[1], provenance), _finite(values, name, manifest)
+        _require_replaceable(output)
+        digests = np.array(
+            [xxhash.xxh3_128_digest(row) for _, block in features_of() for row in block], DIGEST
+        )
+        require_no_overlap(manifest, digests)
+        # Where the table names the inputs, those decide a made split, so every backbone gets the same one.
+        rows = placed(manifest, name_digests(manifest) if manifest.kind else digests, features_of)
+        about = Description(rows, values.shape[1], provenance | split_record(manifest, described))
+        cache = write_cache(output, about, features_of())
+    announce_split(manifest, rows)
+    return cache
+
+
+def _require_replaceable(output: Path) -> None:
+    if (old := previous_cache(output)) and old.about.digests is not None:
+        raise EmbedkitError(
+            f"{output} holds features that `extract` computed, so it was left as it is. "
+            "Choose another -o, or delete it."
         )
 
 
@@ -59,7 +82,7 @@ def _mapped(path: Path) -> np.ndarray:
 def _finite(values: np.ndarray, name: str, manifest: Manifest) -> Blocks:
     for rows in blocks(np.arange(len(values)), values.shape[1]):
         with np.errstate(over="ignore"):
-            block = np.asarray(values[rows[0] : rows[-1] + 1], np.float32)
+            block = np.ascontiguousarray(values[rows[0] : rows[-1] + 1], np.float32)
         if len(broken := rows[~np.isfinite(block).all(axis=1)]):
             raise EmbedkitError(
                 f"{name} has NaN, infinite or too large values at row index {some(broken)} "

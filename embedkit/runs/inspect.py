@@ -13,10 +13,11 @@ from embedkit.core.groups import groups_of
 from embedkit.core.rows import SPLITS, Rows
 from embedkit.store.benchmarks.counts import differences
 from embedkit.store.benchmarks.reading import named_benchmark
-from embedkit.store.cache import FORMAT_VERSION, Cache, is_hdf5, open_cache, work_folder
+from embedkit.store.cache import Cache, is_hdf5, open_cache, work_folder
 from embedkit.store.data import as_data, read_manifest
-from embedkit.store.digests import on_disk
+from embedkit.store.digests import input_digests, on_disk
 from embedkit.store.manifest import Manifest
+from embedkit.store.splitting import placed
 
 
 def inspect(source: Any, *, attributes: Sequence[str] = (), verify: bool = False) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def _of_cache(cache: Cache, verify: bool) -> dict[str, Any]:
     return {
         "source": str(cache.path),
         "type": "cache",
-        "format_version": FORMAT_VERSION,
+        "format_version": cache.format_version,
         "width": about.width,
         "head": about.head is not None,
         "early_checkpoints": list(about.early_logits or ()),
@@ -54,6 +55,7 @@ def _of_cache(cache: Cache, verify: bool) -> dict[str, Any]:
 
 
 def _of_manifest(manifest: Manifest) -> dict[str, Any]:
+    rows = manifest.rows if manifest.split_seed is None else placed(manifest, input_digests(manifest)[0])
     pictures = manifest.inputs if manifest.kind == "picture" else ()
     missing = [path for path in pictures if not Path(on_disk(path)).is_file()]
     return {
@@ -63,7 +65,7 @@ def _of_manifest(manifest: Manifest) -> dict[str, Any]:
         "split_seed": manifest.split_seed,
         "missing_pictures": len(missing),
         "first_missing_picture": missing[0] if missing else None,
-        **_of_rows(manifest.rows),
+        **_of_rows(rows),
         **_of_origins(manifest.rows, BENCHMARKS.get(manifest.benchmark or "")),
     }
 

@@ -1,6 +1,7 @@
 """`predict`: a classifier's classes and probabilities for new inputs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import csv
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,16 +16,17 @@ from embedkit.runs.unreadable import unreadable_error
 from embedkit.store.data import as_data, read_manifest
 from embedkit.store.digests import on_disk
 from embedkit.store.exported import read_record
+from embedkit.store.files import require_writable
 from embedkit.store.manifest import Data, Manifest
 from embedkit.store.spreadsheet import write_csv
 
 if TYPE_CHECKING:
     from embedkit.nets.backbone import Backbone
-    from embedkit.nets.embed import Embedded
 
 MEND = "Replace them, delete their rows, or add --skip-unreadable."
 INPUT_COLUMNS = ("path", "text", "text_pair", "id")
 DECIMALS = 6
+LONGEST_HEADER = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,7 @@ def predict(
     compute, data = Compute(**share_out(options, Compute)[0]), as_data(data)
     manifest = read_inputs(data)
     if output is not None:
-        _require_writable(Path(output))
+        _require_replaceable(Path(output), data.source)
     if manifest.kind == "picture":
         _require_files(manifest, skip_unreadable)
     backbone, classes = _classifier(str(model), manifest)
@@ -69,8 +71,7 @@ def predict(
 
     warn_of_cut_texts(backbone, manifest)
     with progress("Predicting", len(manifest)) as advance:
-        batches = fast_logits(backbone, manifest.inputs, compute)
-        logits, unreadable = gather_logits(batches, len(manifest), advance)
+        logits, unreadable = fast_logits(backbone, manifest.inputs, compute, advance)
     _require_answers(manifest, logits, unreadable, skip_unreadable)
     ids = manifest.rows.ids
     found = Predictions(
@@ -91,38 +92,25 @@ def read_inputs(data: Data) -> Manifest:
     """The inputs and ids alone, so that nothing in the other columns can be in the way."""
     values: dict[str, Any] = {item.name: getattr(data, item.name) for item in fields(data)}
     columns = {role: name for role, name in data.columns.items() if role in INPUT_COLUMNS}
-    values.update(attributes=(), columns=columns)
+    values.update(attributes=(), columns=columns, subject=None)
     manifest = read_manifest(_InputsOnly(**values), need_labels=False)
     manifest.require_inputs()
     return manifest
 
 
-def gather_logits(
-    batches: Iterable["Embedded"], size: int, advance: Callable[[int], None] = lambda _: None
-) -> tuple[np.ndarray, dict[int, str]]:
-    """Logits in the rows' order, and why some are NaN."""
-    logits = np.empty((size, 0), np.float32)
-    unreadable: dict[int, str] = {}
-    for batch in batches:
-        if len(batch.rows):
-            if not logits.size:
-                logits = np.full((size, batch.values.shape[1]), np.nan, np.float32)
-            logits[batch.rows] = batch.values
-        unreadable |= batch.unreadable
-        advance(len(batch.rows) + len(batch.unreadable))
-    return logits, unreadable
-
-
-def _require_writable(output: Path) -> None:
-    """Only earlier predictions are replaced: -o is easily given the manifest's name."""
-    if not output.exists():
+def _require_replaceable(output: Path, source: Any) -> None:
+    """Only earlier predictions are replaced, and only if nothing was added to them."""
+    require_writable(output)
+    if not output.exists() or not output.stat().st_size:
         return
-    if output.is_file():
-        with output.open("rb") as file:
-            start = file.read(100)
-        if not start or (b"prediction" in start and b"probability_" in start):
-            return
-    raise EmbedkitError(f"{output} exists and is not a file of predictions. Choose another -o, or delete it.")
+    with output.open(encoding="utf-8", errors="replace", newline="") as file:
+        header = next(csv.reader([file.readline(LONGEST_HEADER).replace("\0", "")]))
+    own = header[:2] == ["id", "prediction"] and all(name.startswith("probability_") for name in header[2:])
+    read = isinstance(source, str | Path) and Path(source).exists() and output.samefile(source)
+    if read or not own or len(header) < 4:
+        raise EmbedkitError(
+            f"{output} exists and is not a file of predictions. Choose another -o, or delete it."
+        )
 
 
 def _require_files(manifest: Manifest, skip_unreadable: bool) -> None:

@@ -1,27 +1,27 @@
 """`probe`: run methods on a cache, score them, and recommend one."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from embedkit.catalog.methods import COMPARED, find_method
-from embedkit.catalog.standing import CURRENT, PREFERRED
-from embedkit.core.decide import Jury, Predictions, predict_fold
-from embedkit.core.partition import Partition, make_partition
-from embedkit.core.result import Features, Result, run_method
+from embedkit.catalog.methods import COMPARED, current_method, find_method
+from embedkit.catalog.standing import PREFERRED
+from embedkit.core.cross_validation import CrossValidation, Predictions, predict_fold
+from embedkit.core.objective import Objective
+from embedkit.core.result import Features, Result, partition_of, run_method
 from embedkit.core.task import Method, Unsuited
 from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.progress import log
 from embedkit.runs.fitter import Fitter, Fitting
-from embedkit.runs.notes import notes_on
+from embedkit.runs.notes import notes_on, unused_val, with_caveats
 from embedkit.store.cache import Cache, open_cache, work_folder
-from embedkit.store.results import Results, write_results
+from embedkit.store.results import Results, require_replaceable, write_results
 
-FEWEST_JURORS = 10  # labelled val rows
+FEWEST_ROWS = 10  # labelled val rows, for a recommendation
 
 
 def probe(
@@ -45,10 +45,10 @@ def probe(
     to some of the cache's attributes. `labels` are answers to `annotate`: a file or table, or a list of them.
     Where several methods run, one is recommended; that costs three more fits of each.
     """
+    if output is not None:
+        require_replaceable(Path(output))
     with Probing(cache, methods, seeds, settings, attributes, labels, encoding, choose_by, device) as probing:
-        results = probing.results()
-        if recommend and len(results.methods) > 1:
-            results = probing.with_recommendation(results, probing.hear(results))
+        results = probing.results(recommend)
     if output is not None:
         write_results(Path(output), results)
     return results
@@ -77,21 +77,31 @@ class Probing:
         # Partitions are made without the answers, so that every answered row stays in the pool.
         self.unanswered = self.features = with_attributes(cache.features, attributes)
         self.answered = np.empty(0, int)
+        self.answer_files: dict[str, Any] | None = None
         if not (labels is None or (isinstance(labels, list | tuple) and not labels)):
             from embedkit.store.answers import read_answers  # which loads pyarrow
 
             answers = read_answers(cache, labels, encoding)
             self.features = with_attributes(replace(cache.features, rows=answers.rows), attributes)
-            self.answered = answers.answered
+            self.answered, sources = (
+                answers.answered,
+                labels if isinstance(labels, list | tuple) else [labels],
+            )
+            if all(isinstance(source, str | Path) for source in sources):
+                paths = [str(Path(source).resolve()) for source in sources]
+                self.answer_files = {"paths": paths, "encoding": encoding, "digest": answers.digest}
             if not len(self.answered):
                 log.warning("The answers give no unlabelled row a class. Were they saved?")
             else:
-                log.info("The answers give %d rows a class.", len(self.answered))
+                log.info("The answers label %d rows.", len(self.answered))
         _require_test_rows(cache, self.features)
-        self.asked = [methods] if isinstance(methods, str | Method) else methods
-        found = [find_method(method) for method in dict.fromkeys(self.asked or COMPARED)]
+        asked = [methods] if isinstance(methods, str | Method) else methods
+        self.current = current_method(self.features)
+        found = _distinct(map(find_method, asked or [self.current.name, *COMPARED]))
+        self.asked = {method.name for method in found} if asked else set()
         self.methods = {method.name: method for method in configured(found, settings or {})}
         self.seeds, self.fitter = seeds, Fitter(self.features, device, choose_by)
+        self.out_of_fold: dict[str, Predictions] = {}
 
     def __enter__(self) -> "Probing":
         return self
@@ -99,122 +109,121 @@ class Probing:
     def __exit__(self, *_: object) -> None:
         self.fitter.crew.dismiss()
 
-    def results(self) -> Results:
-        results, skipped = self._run()
+    def results(self, recommend: bool) -> Results:
+        """Run the methods. A recommendation is always between heads of these results, the current one included."""
+        recommend = recommend and len(self.methods) > 1
+        if recommend:
+            self.methods.setdefault(self.current.name, self.current)
+        runs, skipped = self._run()
         cache, rows = self.cache, self.features.rows
-        test = rows.in_split("test")
-        grouped_by = tuple(name for name, column in rows.attributes.items() if column.known[test].any())
+        grouped_by = Objective.for_reporting(rows.take(rows.in_split("test"))).grouped_by
         source = {
             "path": str(cache.path.resolve()),
             "identity": cache.identity,
+            "labels": cache.labels_digest,
             "provenance": cache.about.provenance,
             "answers": len(self.answered),
+            "answered_rows": self.answered.tolist(),
+            "answer_files": self.answer_files,
         }
-        notes = notes_on(self.features, results, grouped_by)
-        return Results(tuple(results), rows.classes, grouped_by, source, skipped, notes)
+        notes = notes_on(self.features, runs, grouped_by)
+        results = Results(tuple(runs), rows.classes, grouped_by, source, skipped, notes)
+        if recommend and len(results.methods) > 1:
+            results = self._with_recommendation(results)
+        return with_caveats(results, self.features, partition_of(self.unanswered, 0))
 
     def _run(self) -> tuple[list[Result], dict[str, str]]:
-        seeds = {name: dict.fromkeys(self._seeds(method)) for name, method in self.methods.items()}
+        seeds = {
+            name: list(dict.fromkeys(self.seeds or method.seeds)) for name, method in self.methods.items()
+        }
         partitions = {seed: partition_of(self.unanswered, seed) for seed in set().union(*seeds.values())}
         fits = [
-            Fitting(run_method, self.methods[name], partitions[seed], seed)
-            for name in seeds
-            for seed in seeds[name]
+            Fitting(run_method, method, partitions[seed], seed)
+            for name, method in self.methods.items()
+            for seed in seeds[name][: 1 if method.train_only else None]
         ]
-        outcomes: dict[Fitting, Result] = {}
+        outcomes: dict[tuple[str, int], Result] = {}
         skipped: dict[str, str] = {}
         for fit, outcome in self.fitter.run("Probing", fits):
             if not isinstance(outcome, Unsuited):
-                outcomes[fit] = outcome
-            elif self.asked:
-                raise Unsuited(f"{self.cache.path}: {outcome}")
+                outcomes[fit.method.name, fit.seed] = outcome
+            elif fit.method.name in self.asked:
+                raise Unsuited(
+                    f"{self.cache.path}: {outcome} {unused_val(self.features, fit.partition)}".strip()
+                )
             else:
                 skipped.setdefault(fit.method.name, str(outcome))
-        results = [outcomes[fit] for fit in fits if fit.method.name not in skipped]
+        results = [
+            outcomes.get((name, seed)) or replace(outcomes[name, own[0]], seed=seed)
+            for name, own in seeds.items()
+            for seed in own
+            if name not in skipped
+        ]
         if not results:
             raise EmbedkitError("\n  ".join([f"No method can run on {self.cache.path}:", *skipped.values()]))
         return results, skipped
 
-    def _seeds(self, method: Method) -> Sequence[int]:
-        return self.seeds or method.seeds
+    def validation(self, seed: int = 0) -> CrossValidation:
+        """Answered rows were picked for being hard. They are no random sample, so they are not scored."""
+        return CrossValidation.of(self.features, partition_of(self.unanswered, seed), excluded=self.answered)
 
-    def jury(self, seed: int = 0) -> Jury:
-        """Answered rows were picked for being hard, so they stand for no group and do not judge."""
-        return Jury.of(self.features, partition_of(self.unanswered, seed), unfit=self.answered)
-
-    def hear(self, results: Results) -> "Hearing":
-        """The out-of-fold predictions of the current head and of each method that has results."""
-        hearing = Hearing(self.jury())
-        if len(hearing.jury.rows) < FEWEST_JURORS:
-            return hearing
-        listed = [self.methods[name] for name in results.methods]
-        heard = self._hear(listed)
-        for name in CURRENT:
-            if name not in self.methods:
-                heard |= self._hear([find_method(name)])
-            if name in heard:
-                hearing.heard[name] = heard[name]
-                break
-        hearing.heard.update(heard)
-        return hearing
-
-    def _hear(self, methods: Sequence[Method]) -> dict[str, Predictions]:
-        """Of those methods that run on every fold."""
-        juries = {seed: self.jury(seed) for seed in {self._seeds(method)[0] for method in methods}}
-        trials = {seed: jury.trials() for seed, jury in juries.items()}
+    def cross_validate(self, results: Results) -> dict[str, Predictions]:
+        """The out-of-fold predictions of each method that has results and runs on every fold."""
+        if self.out_of_fold or len(self.validation().rows) < FEWEST_ROWS:
+            return self.out_of_fold
+        firsts = {name: results.of(name)[0] for name in results.methods}
+        by_seed = {seed: self.validation(seed) for seed in {run.seed for run in firsts.values()}}
         fits = [
-            Fitting(partial(predict_fold, rows=rows), method, partition, seed)
-            for method in methods
-            for seed in self._seeds(method)[:1]
-            for partition, rows in trials[seed]
+            Fitting(
+                partial(predict_fold, rows=own.rows[fold]), self.methods[name], own.without(fold), run.seed
+            )
+            for name, run in firsts.items()
+            for own in [by_seed[run.seed]]
+            for fold in own.folds
+            if not self.methods[name].train_only
         ]
-        outcomes, heard = dict(self.fitter.run("Deciding", fits)), {}
-        for method in methods:
-            by_fold = [outcomes[fit] for fit in fits if fit.method is method]
+        outcomes = dict(self.fitter.run("Deciding", fits))
+        for name, run in firsts.items():
+            by_fold, own = [outcomes[fit] for fit in fits if fit.method.name == name], by_seed[run.seed]
             if not any(isinstance(outcome, Unsuited) for outcome in by_fold):
-                heard[method.name] = juries[self._seeds(method)[0]].joined(by_fold)
-        return heard
+                self.out_of_fold[name] = (
+                    own.joined(by_fold) if by_fold else Predictions.of(run.head, self.features, own.rows)
+                )
+        return self.out_of_fold
 
-    def with_recommendation(self, results: Results, hearing: "Hearing") -> Results:
-        if len(hearing.heard) < 2:
+    def _with_recommendation(self, results: Results) -> Results:
+        validation, predictions = self.validation(), self.cross_validate(results)
+        if len(predictions) < 2:
             note = (
-                f"No recommendation: val has {len(hearing.jury.rows):,} rows to judge by, which is too few. "
-                "Label some val rows, drawn at random, in the manifest; rows from `annotate` cannot judge."
+                f"No recommendation: val has {len(validation.rows):,} rows to judge by, which is too few. "
+                "Label some val rows, drawn at random, in the manifest; rows from `annotate` are not used for this."
             )
             return replace(results, notes=(*results.notes, note))
         seeds = {name: results.of(name)[0].seed for name in results.methods}
-        recommendation = hearing.jury.recommend(hearing.heard, next(iter(hearing.heard)), seeds, PREFERRED)
-        unheard = [
+        current = self.current.name if self.current.name in predictions else next(iter(predictions))
+        notes = [
             f"{name} cannot be recommended: it does not run with a part of val held back."
             for name in results.methods
-            if name not in hearing.heard
+            if name not in predictions
         ]
-        groups = hearing.jury.groups
-        thin = [
-            f"[{name}]"
-            for name, count in zip(groups.names, groups.counts(), strict=True)
-            if count < FEWEST_JURORS
-        ]
-        if thin:
-            unheard.append(
-                f"Val has under {FEWEST_JURORS} labelled rows of {some(thin)}, too few to judge them by."
+        groups = Objective.for_reporting(validation.objective.rows).groups
+        counts = zip(groups.names, groups.counts(), strict=True)
+        if thin := [f"[{name}]" for name, count in counts if count < FEWEST_ROWS]:
+            notes.append(
+                f"Val has under {FEWEST_ROWS} labelled rows of {some(thin)}, too few to judge them by."
             )
-        return replace(results, recommendation=recommendation, notes=(*results.notes, *unheard))
+        recommendation = validation.recommend(predictions, current, seeds, PREFERRED)
+        return replace(results, recommendation=recommendation, notes=(*results.notes, *notes))
 
 
-@dataclass(frozen=True, eq=False)
-class Hearing:
-    jury: Jury
-    heard: dict[str, Predictions] = field(default_factory=dict)  # the current head first
-
-
-def partition_of(features: Features, seed: int) -> Partition:
-    """The partition that training fixed, or else the seed's own."""
-    return (
-        make_partition(features.rows, seed)
-        if features.roles is None
-        else Partition.from_roles(features.roles)
-    )
+def _distinct(methods: Iterable[Method]) -> list[Method]:
+    by_name: dict[str, Method] = {}
+    for method in methods:
+        if by_name.setdefault(method.name, method) != method:
+            raise EmbedkitError(
+                f"Two different methods are named {method.name!r}. Give each its own name with `method.named(NAME)`."
+            )
+    return list(by_name.values())
 
 
 def with_attributes(features: Features, names: Sequence[str]) -> Features:

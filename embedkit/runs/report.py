@@ -1,7 +1,7 @@
 """`report`: results as one page, with examples from the data."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,12 @@ from embedkit.errors import EmbedkitError
 from embedkit.progress import log
 from embedkit.report.evidence import Chapter, Exhibit, Gallery, contrasted, report_page
 from embedkit.report.pages import require_own_page
-from embedkit.store.cache import Cache, open_cache
+from embedkit.store.cache import Cache
 from embedkit.store.examples import find_examples, find_manifest
 from embedkit.store.files import write_text
 from embedkit.store.manifest import Data, Manifest
 from embedkit.store.results import Results, read_results
+from embedkit.store.sources import StaleResults, cache_of
 
 GALLERY_SIZE = 8
 MOST_INFERRED_GROUPS = 6
@@ -58,14 +59,14 @@ def _illustrated(
     name: str, results: Results, cache: str | Path | None, data: str | Path | Data | None
 ) -> Chapter:
     try:
-        opened = _cache_of(results, cache)
+        opened = cache_of(results, cache)
         manifest = find_manifest(opened, data)
         if manifest is None:
             return Chapter(name, results, (), "There are no examples, because the data names no inputs.")
         curator = _Curator(results, opened, manifest)
         galleries = [gallery for gallery in (*curator.mistakes(), *curator.inferred()) if gallery.exhibits]
     except EmbedkitError as error:
-        if cache or data:
+        if cache or data or isinstance(error, StaleResults):
             raise
         log.warning("The report has no examples. %s", error)
         return Chapter(
@@ -79,13 +80,6 @@ def _illustrated(
     if remark:
         log.warning("%s --data can name the original data.", remark)
     return Chapter(name, results, galleries, remark)
-
-
-def _cache_of(results: Results, moved: str | Path | None) -> Cache:
-    path = Path(moved or results.cache["path"])
-    if not path.exists() or (cache := open_cache(path)).identity != results.cache["identity"]:
-        raise EmbedkitError(f"The cache that these results came from is not at {path}. Name it with --cache.")
-    return cache
 
 
 @dataclass(eq=False)
@@ -106,9 +100,6 @@ class _Curator:
             logits = stacked_logits([run.head, runs[-1].head], self.cache.values, rows)
             said, said_last = logits.argmax(axis=2)
             wrong = np.flatnonzero(said != truth)
-            # One row's difference may be a tie that another machine's rounding breaks the other way.
-            if len(rows) != worst.count or abs(len(wrong) - worst.count * (1 - worst.accuracy)) > 1.5:
-                raise self._relabelled()
             sureness, mended = softmax(logits[0]).max(axis=1), said_last == truth
             shown = wrong[highest_first(sureness[wrong])][:GALLERY_SIZE]
             about = f"It gets {len(wrong):,} of these {len(rows):,} test rows wrong; here are its surest mistakes."
@@ -148,14 +139,9 @@ class _Curator:
     def _test_rows(self, group: str) -> tuple[np.ndarray, int]:
         """A group's test rows, and their class."""
         known = self.cache.about.rows
-        groups = groups_of(known, by_attribute=bool(self.results.grouped_by))
-        if group not in groups.names or known.classes != self.results.classes:
-            raise self._relabelled()
+        groups = groups_of(known if self.results.grouped_by else replace(known, attributes={}))
         index, test = groups.names.index(group), known.in_split("test")
         return test[(groups.members[:, test] == index).any(axis=0)], groups.classes[index]
-
-    def _relabelled(self) -> EmbedkitError:
-        return EmbedkitError(f"The labels in {self.cache.path} have changed since `probe` ran. Run it again.")
 
     def _exhibits(self, captions: dict[int, tuple[str, bool]]) -> list[Exhibit]:
         found = find_examples(self.cache, self.manifest, list(captions))

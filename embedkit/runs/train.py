@@ -4,26 +4,38 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from embedkit.core.partition import Partition, make_partition
+from embedkit.core.rows import Rows
 from embedkit.errors import EmbedkitError, some
 from embedkit.nets.options import BackboneSpec, Compute, Training, share_out
 from embedkit.progress import log
 from embedkit.runs.unreadable import unreadable_error
 from embedkit.store.data import as_data, describe, read_manifest
-from embedkit.store.digests import arrays_digest, input_digests, without_leaks
+from embedkit.store.digests import arrays_digest, input_digests
 from embedkit.store.files import sole_writer
 from embedkit.store.manifest import Manifest
 from embedkit.store.run import Run, is_run, open_run, start_run
+from embedkit.store.splitting import announce_split, placed, require_known_training_rows, require_no_overlap
+
+if TYPE_CHECKING:
+    from embedkit.nets.backbone import Backbone
 
 MEND = "Replace them, or delete their rows."
 
 
 def train(
-    data: Any, backbone: str | Path, output: str | Path, *, attributes: Sequence[str] = (), **options: Any
+    data: Any,
+    backbone: str | Path,
+    output: str | Path,
+    *,
+    attributes: Sequence[str] = (),
+    subject: str | None = None,
+    held_out: bool = False,
+    **options: Any,
 ) -> Run:
     """Fine-tune `backbone` on `data`. An unfinished run at `output` resumes; a finished one is left alone.
 
@@ -35,7 +47,7 @@ def train(
         raise EmbedkitError(
             "pooling, early and classes are for `extract`; `train` gives the model a new head."
         )
-    data, output = as_data(data, attributes), Path(output)
+    data, output = as_data(data, attributes, subject, held_out), Path(output)
     manifest = read_manifest(data)
     manifest.require_inputs()
     manifest.require_classes()
@@ -43,10 +55,9 @@ def train(
     digests, unreadable = input_digests(manifest)
     if unreadable:
         raise unreadable_error(manifest, unreadable, MEND)
-    manifest = without_leaks(manifest, digests)
-    partition = make_partition(manifest.rows, settings.seed, settings.partition)
-    _require_every_class(manifest, partition)
-    roles = partition.roles(len(manifest))
+    require_no_overlap(manifest, digests)
+    if spec.checkpoint:
+        require_known_training_rows(manifest, str(spec.checkpoint))
 
     from embedkit.nets.extractor import warn_of_cut_texts
     from embedkit.nets.loading import load_backbone, require_same_kind
@@ -57,47 +68,84 @@ def train(
         model = replace(load_backbone(spec, classifier=True), trained_head=True)
         require_same_kind(model, manifest)
         model.set_outputs(len(manifest.rows.classes))
-        examples = {"inputs": digests[partition.erm], "labels": manifest.rows.labels.codes[partition.erm]}
-        same = {
-            "settings": asdict(settings),
-            "classes": list(manifest.rows.classes),
-            "training rows": arrays_digest(examples),
-            "backbone or preprocessing": model.fingerprint(),
-        }
-        record = {
-            **same,
-            "backbone": model.name,
-            "preprocessing": model.steps.describe(),
-            "data": describe(data),
-        }
         fresh = not output.exists() or (output.is_dir() and not any(output.iterdir()))
-        if not fresh and _existing(output, same).finished:
-            log.info("%s is up to date.", output)
-            return open_run(output)
+        if not fresh and not is_run(output):
+            raise EmbedkitError(f"{output} exists and is not a run of `embedkit train`. Choose another -o.")
         team.wait()
-        if team.leads:
-            _require_readable(manifest, partition)
-            warn_of_cut_texts(model, manifest, " (see --max-length)")
-            if fresh:
-                start_run(output, record, digests, manifest.rows.splits, roles)
+        if fresh and team.leads:
+            _require_readable(manifest)
+            rows = _placed(manifest, digests, model, compute)
+            partition = make_partition(rows, settings.seed, settings.partition)
+            _require_every_class(manifest, partition)
+            record = {
+                **_identity(model, settings, manifest, digests, partition),
+                "backbone": model.name,
+                "preprocessing": model.steps.describe(),
+                "data": describe(data),
+            }
+            start_run(output, record, digests, rows.splits, partition.roles(len(rows)))
+            announce_split(manifest, rows)
         team.wait()
         run = open_run(output)
+        manifest, partition = _as_in_run(run, manifest, digests, settings)
+        _require_same(run, _identity(model, settings, manifest, digests, partition))
+        if run.finished:
+            run.verify()
+            log.info("%s is up to date.", output)
+            return run
+        if team.leads:
+            warn_of_cut_texts(model, manifest, " (see --max-length)")
         Trainer(model, manifest, partition, settings, compute, team).train(run)
         team.wait()
     return run
 
 
-def _existing(output: Path, same: dict[str, Any]) -> Run:
-    if not is_run(output):
-        raise EmbedkitError(f"{output} exists and is not a run of `embedkit train`. Choose another -o.")
-    run = open_run(output)
+def _placed(manifest: Manifest, digests: np.ndarray, model: "Backbone", compute: Compute) -> Rows:
+    """A split that is made here must keep near-copies together, so the untrained backbone looks for them."""
+    if manifest.split_seed is None:
+        return placed(manifest, digests)
+    from embedkit.nets.extractor import stored_features
+
+    with stored_features("Looking for near-copies", model, manifest.inputs, compute) as features:
+        return placed(manifest, digests, features)
+
+
+def _as_in_run(
+    run: Run, manifest: Manifest, digests: np.ndarray, settings: Training
+) -> tuple[Manifest, Partition]:
+    """The run's own split and partition, unless the rows have changed since it began."""
+    known, made = run.rows(), manifest.split_seed is not None
+    if np.array_equal(known.digests, digests) and (
+        made or np.array_equal(known.splits, manifest.rows.splits)
+    ):
+        assert known.roles is not None
+        return replace(manifest, rows=replace(manifest.rows, splits=known.splits)), Partition.from_roles(
+            known.roles
+        )
+    rows = placed(manifest, digests, known=known)
+    return replace(manifest, rows=rows), make_partition(rows, settings.seed, settings.partition)
+
+
+def _identity(
+    model: "Backbone", settings: Training, manifest: Manifest, digests: np.ndarray, partition: Partition
+) -> dict[str, Any]:
+    """All that the trained weights depend on."""
+    examples = {"inputs": digests[partition.erm], "labels": manifest.rows.labels.codes[partition.erm]}
+    return {
+        "settings": asdict(settings),
+        "classes": list(manifest.rows.classes),
+        "training rows": arrays_digest(examples),
+        "backbone or preprocessing": model.fingerprint(),
+    }
+
+
+def _require_same(run: Run, same: dict[str, Any]) -> None:
     changed = [name for name, value in same["settings"].items() if run.record["settings"].get(name) != value]
-    changed += [name for name, value in same.items() if name != "settings" and run.record[name] != value]
+    changed += [name for name, value in same.items() if name != "settings" and run.record.get(name) != value]
     if changed:
         raise EmbedkitError(
-            f"{output} holds a run that differs in: {some(changed)}. Choose another -o, or delete it."
+            f"{run.folder} holds a run that differs in: {some(changed)}. Choose another -o, or delete it."
         )
-    return run
 
 
 def _require_every_class(manifest: Manifest, partition: Partition) -> None:
@@ -108,7 +156,7 @@ def _require_every_class(manifest: Manifest, partition: Partition) -> None:
         )
 
 
-def _require_readable(manifest: Manifest, partition: Partition) -> None:
+def _require_readable(manifest: Manifest) -> None:
     """Find broken pictures now, and not hours into the training."""
     from embedkit.nets.inputs import ahead
     from embedkit.store.pictures import Unreadable, open_picture
@@ -122,7 +170,7 @@ def _require_readable(manifest: Manifest, partition: Partition) -> None:
                 found[row] = str(error)
         return found
 
-    rows = np.setdiff1d(np.arange(len(manifest)), partition.test)
+    rows = np.setdiff1d(np.arange(len(manifest)), manifest.rows.in_split("test"))
     jobs = np.array_split(rows, len(rows) // 64 + 1) if manifest.kind == "picture" else []
     if unreadable := {row: why for found in ahead(faults, jobs, 4) for row, why in found.items()}:
         raise unreadable_error(manifest, unreadable, MEND)

@@ -13,11 +13,13 @@ import xxhash
 from embedkit.core.rows import MISSING, SPLITS, Categorical, Rows
 from embedkit.errors import EmbedkitError, unknown
 from embedkit.store.cache import Cache
+from embedkit.store.digests import arrays_digest
 from embedkit.store.manifest import likeness_key, tidy
 from embedkit.store.spreadsheet import unguard
-from embedkit.store.table import Table, read_table
+from embedkit.store.table import Table, plain_name, read_table
 
 COLUMNS = ("key", "id", "label")
+WRITTEN_COLUMNS = ("key", "id", "path", "text", "text_pair")  # those that `annotate` fills in
 SHOWN_DIGITS = 1e-2  # a spreadsheet may save 123456789012 as 1.23E+11
 
 
@@ -35,6 +37,12 @@ class Answers:
     rows: Rows  # the cache's, with the answers filled in
     listed: np.ndarray  # the rows that the files name, answered or not
     answered: np.ndarray  # those that gained a class
+
+    @property
+    def digest(self) -> str:
+        """Of the labels, so it is the same however the files are sorted or saved."""
+        columns = [self.rows.labels, *self.rows.attributes.values()]
+        return arrays_digest({str(index): column.codes for index, column in enumerate(columns)})
 
 
 def read_answers(cache: Cache, sources: Any, encoding: str = "utf-8") -> Answers:
@@ -64,12 +72,14 @@ def require_no_answers(path: Path) -> None:
     if not path.exists():
         return
     try:
-        table = read_table(path, COLUMNS)
+        header = read_table(path, COLUMNS).header
+        table = read_table(path, {*COLUMNS, *map(plain_name, header)})
     except EmbedkitError:
         table = None
-    if table is None or len(table.columns) < len(COLUMNS):
+    if table is None or not set(COLUMNS) <= set(table.columns):
         raise EmbedkitError(f"{path} exists, and is not a list from `annotate`. Choose another -o.")
-    if any(cell.strip() for cell in table.columns["label"]):
+    filled = (cells for name, cells in table.columns.items() if name not in WRITTEN_COLUMNS)
+    if any(cell.strip() for cells in filled for cell in cells):
         raise EmbedkitError(
             f"{path} holds answers, so it was left as it is. For a next round, add --labels {path} "
             "and choose another -o."

@@ -3,27 +3,30 @@
 import json
 import shutil
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
 
-from embedkit.core.head import Head
+from embedkit.core.copies import Blocks, find_clusters
+from embedkit.core.head import Head, blocks
 from embedkit.core.result import Features
 from embedkit.core.rows import Categorical, Rows
 from embedkit.errors import EmbedkitError, some
 from embedkit.store.digests import arrays_digest, fingerprint
 from embedkit.store.features import CHECKSUM, FLOAT, DamagedCache, Layout, StoredFeatures, row_checksums
-from embedkit.store.files import replacing, require_known_format
+from embedkit.store.files import replacing, require_known_format, require_writable
 
-FORMAT, FORMAT_VERSION = "embedkit cache", 1
+FORMAT, FORMAT_VERSION = "embedkit cache", 2
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 HDF5_OVERHEAD_BYTES = 1 << 16
 STREAMED = ("features", "checksums")
-
-Blocks = Iterable[tuple[np.ndarray, np.ndarray]]  # row numbers, and those rows' features
+NOT_LABELS = ("metadata", "ids", "long_ids", "input_digests")
+SHORT_ID = 256  # characters
+HEADER_BYTES = 1 << 13  # which hold the name of the format
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +53,13 @@ class Description:
         }
         arrays = {
             "metadata": _utf8([json.dumps(metadata, sort_keys=True)]),
-            "ids": _utf8(self.rows.ids),
+            **_id_arrays(self.rows.ids),
             "labels": self.rows.labels.codes.astype("<i4"),
             "splits": self.rows.splits.astype("i1"),
             **{f"attributes/{i}": a.codes.astype("<i4") for i, a in enumerate(self.rows.attributes.values())},
             **{f"early_logits/{i}": logits.astype(FLOAT) for i, logits in enumerate(early.values())},
             "input_digests": self.digests,
+            "clusters": None if self.rows.clusters is None else self.rows.clusters.astype("<i4"),
             "roles": self.roles,
             "head/weight": self.head.weight if self.head else None,
             "head/bias": self.head.bias if self.head else None,
@@ -69,11 +73,23 @@ class Cache:
     values: StoredFeatures
     about: Description
     checksum: str  # of all but the features
+    labels_digest: str  # of all that results depend on besides `identity`: labels, splits, clusters, the head
+    format_version: int
 
-    @property
+    @cached_property
     def features(self) -> Features:
-        about = self.about
-        return Features(self.values, about.rows, about.head, about.early_logits or {}, about.roles)
+        about, rows = self.about, self.about.rows
+        if rows.clusters is None:  # format version 1
+            labels = rows.hide_labels(rows.in_split("test")).labels.codes
+            rows = replace(rows, clusters=find_clusters(self._blocks, labels, [about.digests]))
+        record = about.provenance.get("unreadable", {})
+        lost = record.get("test", record.get("groups", {}))  # format version 1 does not say in which split
+        return Features(self.values, rows, about.head, about.early_logits or {}, about.roles, lost)
+
+    def _blocks(self) -> Blocks:
+        return (
+            (rows, self.values[rows]) for rows in blocks(np.arange(len(self.about.rows)), self.about.width)
+        )
 
     @property
     def identity(self) -> str:
@@ -90,6 +106,15 @@ class Cache:
 def _utf8(values: Iterable[str]) -> np.ndarray:
     encoded = np.array([value.encode(errors="backslashreplace") for value in values])
     return encoded.astype(h5py.string_dtype("utf-8", encoded.itemsize))
+
+
+def _id_arrays(ids: np.ndarray) -> dict[str, np.ndarray]:
+    """`ids` has one width for all rows, so the few ids that would blow it up go on in `long_ids`."""
+    lengths = np.fromiter(map(len, ids), int, len(ids))
+    width = int(lengths[lengths <= max(SHORT_ID, 4 * lengths.mean())].max())
+    long = {str(row): ids[row] for row in np.flatnonzero(lengths > width)}
+    arrays = {"ids": _utf8(name[:width] for name in ids)}
+    return arrays | ({"long_ids": _utf8([json.dumps(long)])} if long else {})
 
 
 def is_hdf5(path: Path) -> bool:
@@ -123,20 +148,24 @@ def open_cache(path: str | Path) -> Cache:
     except EmbedkitError:
         raise
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, MemoryError, OverflowError) as error:
-        raise DamagedCache(path, error) from None
+        with path.open("rb") as handle:
+            if FORMAT.encode() in handle.read(HEADER_BYTES):
+                raise DamagedCache(path, error) from None
+        raise EmbedkitError(f"{path} is damaged, or is not an embedkit cache. Copy it again.") from None
 
 
 def _read(path: Path, handle: BinaryIO, file: h5py.File) -> Cache:
-    if file.attrs.get("format") != FORMAT.encode():
+    if not isinstance(named := file.attrs.get("format"), bytes) or named != FORMAT.encode():
         raise EmbedkitError(
             f"{path} is an HDF5 file, but not an embedkit cache. Bring features in with `embedkit import`."
         )
-    require_known_format(path, "cache", int(file.attrs["format_version"]), FORMAT_VERSION)
-    names: list[str] = []
-    file.visit(names.append)
+    version = int(file.attrs["format_version"])
+    require_known_format(path, "cache", version, FORMAT_VERSION)
+    stored: list[str] = []
+    file.visit(stored.append)
     arrays = {
         name: file[name][()]
-        for name in names
+        for name in stored
         if name not in STREAMED and isinstance(file[name], h5py.Dataset)
     }
     checksum = arrays_digest(arrays)
@@ -144,7 +173,12 @@ def _read(path: Path, handle: BinaryIO, file: h5py.File) -> Cache:
         raise DamagedCache(path, "its labels or metadata fail their checksum")
     width = file["features"].shape[1]
     layout = Layout((len(arrays["ids"]), width), *(file[name].id.get_offset() for name in STREAMED))
-    return Cache(path, StoredFeatures(path, handle, layout), _description(arrays, width), checksum)
+    about = _description(arrays, width)
+    names = [about.rows.classes, {name: column.names for name, column in about.rows.attributes.items()}]
+    labels = arrays_digest({name: array for name, array in arrays.items() if name not in NOT_LABELS})
+    return Cache(
+        path, StoredFeatures(path, handle, layout), about, checksum, fingerprint(labels, names), version
+    )
 
 
 def _description(arrays: dict[str, np.ndarray], width: int) -> Description:
@@ -154,7 +188,10 @@ def _description(arrays: dict[str, np.ndarray], width: int) -> Description:
         for index, attribute in enumerate(metadata["attributes"])
     }
     ids = np.array([value.decode() for value in arrays["ids"].tolist()], object)
-    rows = Rows(ids, Categorical(tuple(metadata["classes"]), arrays["labels"]), attributes, arrays["splits"])
+    for row, name in json.loads(arrays.get("long_ids", ["{}"])[0]).items():
+        ids[int(row)] = name
+    labels = Categorical(tuple(metadata["classes"]), arrays["labels"])
+    rows = Rows(ids, labels, attributes, arrays["splits"], arrays.get("clusters"))
     head = Head(arrays["head/weight"], arrays["head/bias"]) if "head/weight" in arrays else None
     early = {
         name: arrays[f"early_logits/{index}"] for index, name in enumerate(metadata["early_checkpoints"])
@@ -166,6 +203,7 @@ def _description(arrays: dict[str, np.ndarray], width: int) -> Description:
 
 def previous_cache(path: Path) -> Cache | None:
     """The cache that a new one at `path` would replace, if usable. Any other kind of file there is an error."""
+    require_writable(path)
     try:
         return open_cache(path) if path.exists() else None
     except DamagedCache:

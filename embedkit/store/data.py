@@ -11,10 +11,13 @@ from embedkit.store.manifest import Data, Manifest, manifest_from_table
 from embedkit.store.table import read_table
 
 
-def as_data(data: Any, attributes: Sequence[str] = ()) -> Data:
-    """`data` as a `Data`; verbs take `attributes` beside it because nearly every call needs them."""
+def as_data(
+    data: Any, attributes: Sequence[str] = (), subject: str | None = None, held_out: bool = False
+) -> Data:
+    """`data` as a `Data`. Verbs take these few options beside it, because most calls need one of them."""
     data = data if isinstance(data, Data) else Data(data)
-    return replace(data, attributes=attributes) if attributes else data
+    given: dict[str, Any] = {"attributes": attributes, "subject": subject, "held_out": held_out}
+    return replace(data, **{name: value for name, value in given.items() if value})
 
 
 def read_manifest(data: Data, need_labels: bool = True) -> Manifest:

@@ -4,7 +4,6 @@ import json
 import unicodedata
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from embedkit.core.rows import SPLITS
 from embedkit.errors import EmbedkitError
 from embedkit.store.manifest import Manifest
 
@@ -44,6 +42,18 @@ def file_digest(path: str | Path) -> bytes:
     return digest.digest()
 
 
+def folder_digests(folder: Path) -> dict[str, str]:
+    """Of each file under `folder`, by its relative path."""
+    files = filter(Path.is_file, sorted(folder.rglob("*")))
+    return {path.relative_to(folder).as_posix(): file_digest(path).hex() for path in files}
+
+
+def require_intact(folder: Path, digests: Mapping[str, str], hint: str) -> None:
+    for name, digest in digests.items():
+        if not (path := folder / name).is_file() or file_digest(path).hex() != digest:
+            raise EmbedkitError(f"{path} is missing, damaged or changed: it fails its checksum. {hint}")
+
+
 def paths_digest(paths: Iterable[str | Path]) -> str:
     """A digest of files and of whole folders. A path that does not exist counts as empty."""
     contents = [
@@ -65,12 +75,16 @@ def on_disk(path: str) -> str:
     return next((spelling for spelling in spellings if Path(spelling).exists()), path)
 
 
+def name_digests(manifest: Manifest) -> np.ndarray:
+    """A digest of each row that needs no file: of a text itself, and otherwise of the id."""
+    names = manifest.inputs if manifest.kind == "text" else manifest.rows.ids
+    return np.array([xxhash.xxh3_128_digest(json.dumps(name).encode()) for name in names], DIGEST)
+
+
 def input_digests(manifest: Manifest) -> tuple[np.ndarray, dict[int, str]]:
     """A digest of each row's content, and why some files could not be read."""
-    if manifest.kind == "text":
-        return np.array(
-            [xxhash.xxh3_128_digest(json.dumps(parts).encode()) for parts in manifest.inputs], DIGEST
-        ), {}
+    if manifest.kind != "picture":
+        return name_digests(manifest), {}
     unreadable = {}
 
     def digest(row: int) -> bytes:
@@ -96,29 +110,3 @@ def find(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
     order = np.argsort(among, kind="stable")
     places = order[np.searchsorted(among, wanted, sorter=order).clip(max=len(among) - 1)]
     return np.where(among[places] == wanted, places, -1)
-
-
-def without_leaks(manifest: Manifest, digests: np.ndarray) -> Manifest:
-    """Keep copies of one input on one side of the test split: mend a split made here, refuse one given."""
-    rows = manifest.rows
-    if manifest.split_seed is not None:
-        labelled = np.flatnonzero(rows.labels.known)
-        first = find(digests, digests[labelled])
-        splits = np.where(first >= 0, rows.splits[labelled[first]], rows.splits)
-        return replace(manifest, rows=replace(rows, splits=splits))
-    test = rows.in_split("test")
-    others = np.setdiff1d(np.arange(len(rows)), test)
-    twins = find(digests[test], digests[others])
-    leaks = [
-        (row, others[twin])
-        for row, twin in zip(test, twins, strict=True)
-        if twin >= 0 and any(manifest.inputs[row])
-    ]
-    if leaks and not manifest.allow_overlap:
-        row, twin = leaks[0]
-        raise EmbedkitError(
-            f"{manifest.where(row)}: this test input is also in {SPLITS[rows.splits[twin]]}, row "
-            f"{manifest.row_numbers[twin]}, which flatters the scores ({len(leaks):,} such rows in all). "
-            "Keep each input in one split, or accept them with --allow-overlap."
-        )
-    return manifest

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from embedkit.errors import EmbedkitError, some
-from embedkit.store.digests import file_digest
+from embedkit.store.digests import DIGEST, folder_digests, require_intact
 from embedkit.store.files import remove, replacing, require_known_format, sole_writer
 
-RECORD_NAME, FORMAT_VERSION = "embedkit.json", 1
+RECORD_NAME, FORMAT_VERSION = "embedkit.json", 2
+SEEN_NAME, CARD_NAME = "seen-rows.bin", "README.md"
 DESKTOP_LITTER = (".DS_Store", "Thumbs.db")
 
 
@@ -39,10 +42,31 @@ def write_record(folder: Path, facts: Mapping[str, Any]) -> None:
 
 def _digests(folder: Path) -> dict[str, str]:
     return {
-        path.relative_to(folder).as_posix(): file_digest(path).hex()
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and path != folder / RECORD_NAME and path.name not in DESKTOP_LITTER
+        name: digest
+        for name, digest in folder_digests(folder).items()
+        if name != RECORD_NAME and Path(name).name not in DESKTOP_LITTER
     }
+
+
+def verify_export(folder: Path) -> None:
+    """Check the files of a folder that export wrote, but for the model card, which its owner may edit."""
+    files = {
+        name: digest for name, digest in read_record(folder).get("files", {}).items() if name != CARD_NAME
+    }
+    hint = f"Copy or export the model again. If you changed it on purpose, delete {RECORD_NAME}."
+    require_intact(folder, files, hint)
+
+
+def write_seen_rows(folder: Path, digests: np.ndarray) -> None:
+    (folder / SEEN_NAME).write_bytes(np.unique(digests).tobytes())
+
+
+def read_seen_rows(folder: Path) -> np.ndarray | None:
+    """Digests of the inputs that the model learnt from. Format version 1 does not list them."""
+    if SEEN_NAME not in (files := read_record(folder)["files"]):
+        return None
+    require_intact(folder, {SEEN_NAME: files[SEEN_NAME]}, "Copy or export the model again.")
+    return np.fromfile(folder / SEEN_NAME, DIGEST)
 
 
 def require_replaceable(folder: Path) -> None:

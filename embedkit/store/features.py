@@ -61,6 +61,10 @@ class StoredFeatures:
             self._checked[rows] = True
         return values
 
+    def close(self) -> None:
+        """Unmap the file. Windows cannot replace one that is mapped."""
+        del self._values, self.checksums, self._announce
+
     def intact(self) -> np.ndarray:
         """Which rows match their checksums."""
         parts = blocks(np.arange(self.shape[0]), self.shape[1])

@@ -5,8 +5,10 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from glob import escape
+from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
+from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -88,15 +90,10 @@ def _size(part: Path) -> int:
 def _transfer(part: Path, url: str, download: Download) -> bool:
     """Write what the source has into `part`. Returns whether the bytes that were there were kept."""
     start = _size(part)
-    headers = {"User-Agent": f"embedkit/{__version__}"} | ({"Range": f"bytes={start}-"} if start else {})
     with _network():
-        try:
-            response = urlopen(Request(url, headers=headers), timeout=TIMEOUT_SECONDS)
-        except HTTPError as error:
-            error.close()
-            if start and error.code == 416:  # nothing lies beyond the part
-                return True
-            raise
+        response = _request(url, start, download.size)
+    if response is None:
+        return True
     start = start if response.status == 206 else 0
     expected = math.ceil((response.length or (download.size or 0) - start) / MEBIBYTE)
     with (
@@ -115,6 +112,25 @@ def _transfer(part: Path, url: str, download: Download) -> bool:
             file.write(chunk)
             advance(1)
     return start > 0
+
+
+def _request(url: str, start: int, size: int | None) -> Any:
+    """Ask for the bytes from `start` on. Returns None if there are none.
+
+    Some servers take only a range that has an end, and some take none, so each form is tried in turn.
+    """
+    ends = ["", *([size - 1] if size and size > start else [])] if start else []
+    for wanted in [*({"Range": f"bytes={start}-{end}"} for end in ends), {}]:
+        request = Request(url, headers={"User-Agent": f"embedkit/{__version__}", **wanted})
+        try:
+            return urlopen(request, timeout=TIMEOUT_SECONDS)
+        except HTTPError as error:
+            error.close()
+            if wanted and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                break
+            if not wanted or error.code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_IMPLEMENTED):
+                raise
+    return None
 
 
 @contextmanager

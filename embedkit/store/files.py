@@ -1,10 +1,11 @@
 """Writing files so that a reader sees the old one or the new one, and never half of either."""
 
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from glob import escape
 from pathlib import Path
 
 from embedkit.errors import EmbedkitError
@@ -15,7 +16,7 @@ def sole_writer(path: Path) -> Iterator[None]:
     """Hold the right to write `path`. The system lets go of it when the process dies."""
     from filelock import FileLock, Timeout
 
-    path = path.resolve()
+    path = _named(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
     try:
@@ -25,8 +26,10 @@ def sole_writer(path: Path) -> Iterator[None]:
             f"Another process is writing {path}. Wait for it, or choose another -o."
         ) from None
     try:
-        for abandoned in path.parent.glob(f".{escape(path.name)}.*.tmp"):
-            remove(abandoned)
+        own = re.compile(rf"\.{re.escape(path.name)}\.(\d+|old)\.tmp")
+        for abandoned in path.parent.glob(".*.tmp"):
+            if own.fullmatch(abandoned.name):
+                remove(abandoned)
         yield
     finally:
         lock.release()
@@ -35,7 +38,7 @@ def sole_writer(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary name. The file or new folder built there becomes `path` if the block succeeds."""
-    path = path.resolve()
+    path = _named(path)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,6 +53,23 @@ def replacing(path: Path) -> Iterator[Path]:
         ) from error
     finally:
         remove(temporary)
+
+
+def _named(path: Path) -> Path:
+    if not (resolved := path.resolve()).name:
+        raise EmbedkitError(f"{path} is the root folder. Give -o a name of its own.")
+    return resolved
+
+
+def require_writable(path: Path) -> None:
+    """Find out before the work whether the file `path` can be written."""
+    if path.is_dir():
+        raise EmbedkitError(f"{path} is a folder. Give -o the name of a file.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise EmbedkitError(f"Cannot write {path}: {error.strerror}. Choose another -o.") from None
 
 
 def write_text(path: Path, text: str) -> None:

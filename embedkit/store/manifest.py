@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.core.partition import make_splits
 from embedkit.core.rows import Categorical, Rows
 from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.store.table import Table
@@ -38,6 +37,8 @@ class Data:
     split_seed: int = 0  # for the split that is made where there is none
     allow_overlap: bool = False  # accept test inputs that also occur outside test
     check_counts: bool = True  # refuse a benchmark whose counts differ from the published ones
+    subject: str | None = None  # the column of patients, videos or authors, whose rows stay together
+    held_out: bool = False  # the model saw none of these rows
 
     def __post_init__(self) -> None:
         names = [self.attributes] if isinstance(self.attributes, str) else self.attributes
@@ -50,7 +51,11 @@ class Data:
 
     @property
     def wanted(self) -> list[str]:
-        return [*map(self.column, COLUMNS), *(self.attributes or ["attribute"])]
+        return [
+            *map(self.column, COLUMNS),
+            *(self.attributes or ["attribute"]),
+            *filter(None, [self.subject]),
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +65,11 @@ class Manifest:
     row_numbers: Sequence[int]  # as the user sees them in the source
     kind: str | None  # picture, text, or None where there is no input column
     inputs: Sequence[Any]  # a path for each picture; a tuple of one or two strings for each text
-    split_seed: int | None = None  # set if the split was made here
+    split_seed: int | None = None  # set if there is no split; all rows are then val until one is made
     allow_overlap: bool = False
     benchmark: str | None = None  # its name in the catalog, if this is one
+    subjects: Categorical | None = None
+    held_out: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -76,6 +83,7 @@ class Manifest:
             rows=self.rows.take(rows),
             row_numbers=[self.row_numbers[row] for row in rows],
             inputs=[self.inputs[row] for row in rows] if self.kind else (),
+            subjects=self.subjects and self.subjects.take(rows),
         )
 
     def require_inputs(self) -> None:
@@ -109,12 +117,19 @@ def manifest_from_table(table: Table, data: Data, root: Path, need_labels: bool 
     attributes = {name: _attribute(table, name) for name in names}
     kind, inputs, natural_ids = _inputs(table, data, root)
     made = data.column("split") not in table.columns
-    splits = (
-        _made_splits(labels, attributes, data.split_seed) if made else _splits(table, data.column("split"))
-    )
+    splits = np.full(size, SPLIT_CODES["val"], np.int8) if made else _splits(table, data.column("split"))
     rows = Rows(_ids(table, data.column("id"), natural_ids), labels, attributes, splits)
-    seed = data.split_seed if made else None
-    return Manifest(table.source, rows, table.row_numbers, kind, inputs, seed, data.allow_overlap)
+    return Manifest(
+        table.source,
+        rows,
+        table.row_numbers,
+        kind,
+        inputs,
+        data.split_seed if made else None,
+        data.allow_overlap,
+        subjects=_subjects(table, data.subject) if data.subject else None,
+        held_out=data.held_out,
+    )
 
 
 def tidy(value: str) -> str:
@@ -217,8 +232,8 @@ def _splits(table: Table, name: str) -> np.ndarray:
     return np.array([codes[cell] for cell in cells], np.int8)
 
 
-def _made_splits(labels: Categorical, attributes: Mapping[str, Categorical], seed: int) -> np.ndarray:
-    columns = np.array([labels.codes, *(column.codes for column in attributes.values())])
-    splits = make_splits(np.unique(columns, axis=1, return_inverse=True)[1].ravel(), seed)
-    splits[~labels.known] = SPLIT_CODES["val"]  # only there can a row without a class be of use
-    return splits
+def _subjects(table: Table, name: str) -> Categorical:
+    """`P01` and `p01` are one subject: joining two by mistake is harmless, and dividing one is not."""
+    cells = table.require(name, "Correct --subject.")
+    keys = {cell: likeness_key(cell) for cell in set(cells)}
+    return Categorical.of([keys[cell] for cell in cells])

@@ -1,6 +1,6 @@
 """Picture files, as a person sees them."""
 
-import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,6 @@ MOST_PIXELS = 250_000_000
 # Named one by one, because Pillow would hand an EPS file to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
-warnings.filterwarnings(
-    "ignore", category=Image.DecompressionBombWarning
-)  # `open_picture` refuses these itself
-
 
 class Unreadable(Exception):
     """Why a file is not a usable picture."""
@@ -25,25 +20,37 @@ class Unreadable(Exception):
 def open_picture(path: str, at_least: int | None = None) -> Image.Image:
     """Upright 8-bit RGB, on white where transparent. A large JPEG may be decoded at `at_least` pixels a side."""
     try:
-        with Image.open(on_disk(path), formats=FORMATS) as picture:
+        with _opened(on_disk(path)) as picture:
             if picture.width * picture.height > MOST_PIXELS:
-                raise Image.DecompressionBombError
+                raise Unreadable(f"over the limit of {MOST_PIXELS:,} pixels; scale it down")
             if at_least:
                 picture.draft(None, (at_least, at_least))
             picture.load()
             ImageOps.exif_transpose(picture, in_place=True)
             return _as_rgb(picture)
-    except Image.DecompressionBombError:
-        raise Unreadable(f"over the limit of {MOST_PIXELS:,} pixels; scale it down") from None
+    except Image.DecompressionBombError:  # the TIFF and GIF readers apply Pillow's limit themselves
+        raise Unreadable("over Pillow's limit on pixels; scale it down") from None
     except Image.UnidentifiedImageError:
         raise Unreadable("not a picture in a known format") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
 
 
+def _opened(path: str | Path) -> Image.Image:
+    """`Image.open` without its limit on pixels, which belongs to the whole process and is lower than ours."""
+    Image.init()
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - building a Path costs as much as this read
+        start = file.read(16)
+    for read, accepts in (Image.OPEN[name] for name in FORMATS if name in Image.OPEN):
+        if accepts and accepts(start) is True:
+            with suppress(SyntaxError):  # how a plugin turns a file down
+                return read(path, None)  # type: ignore[arg-type]
+    raise Image.UnidentifiedImageError
+
+
 def has_picture_header(path: Path) -> bool:
     try:
-        Image.open(path, formats=FORMATS).close()
+        _opened(path).close()
     except Image.UnidentifiedImageError:
         return False
     except Image.DecompressionBombError:

@@ -1,24 +1,30 @@
 """Results: a folder with one Parquet file that holds a row, with its head, per method and seed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from embedkit.core.gate import gate_failures
 from embedkit.core.head import Head
 from embedkit.core.metrics import GroupScore, Scores
 from embedkit.core.recommendation import Change, Recommendation
 from embedkit.core.result import Picked, Result
 from embedkit.errors import EmbedkitError, unknown
-from embedkit.store.files import replacing, require_known_format
+from embedkit.store.digests import arrays_digest, fingerprint
+from embedkit.store.files import replacing, require_known_format, require_writable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "results.parquet"
 METADATA_KEY = b"embedkit"
 AVERAGES = ("worst_group_accuracy", "mean_accuracy", "train_weighted_accuracy")
+JSON_COLUMNS = ("settings", "picked", "inferred", "notes")
+HEAD_COLUMNS = ["head_weight", "head_bias"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +38,7 @@ class Results:
     )  # why a method that was not asked for did not run
     notes: tuple[str, ...] = ()
     recommendation: Recommendation | None = None  # None if it was switched off, or there was no choice
+    caveats: tuple[str, ...] = ()  # what makes the test scores less sure than they look
 
     @property
     def methods(self) -> list[str]:
@@ -51,6 +58,20 @@ class Results:
             run for run in self.of(self.recommendation.method) if run.seed == self.recommendation.seed
         )
 
+    @property
+    def shipped(self) -> Result | None:
+        """The head that `export` writes and the gate judges: the recommended one, or else the only method's first."""
+        return self.recommended or (self.results[0] if len(self.methods) == 1 else None)
+
+    def failures(self, fail_under: float) -> list[str]:
+        """Why the shipped head fails a gate on worst-group accuracy. Where none is shipped, every head must pass."""
+        runs = [self.shipped] if self.shipped else self.results
+        return [
+            f"{run.method} (seed {run.seed}) {reason}"
+            for run in sorted(runs, key=lambda run: run.test.worst_group_accuracy)
+            for reason in gate_failures(run.test, fail_under)
+        ]
+
     def summary(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
@@ -59,6 +80,7 @@ class Results:
             "cache": dict(self.cache),
             "skipped": dict(self.skipped),
             "notes": self.notes,
+            "caveats": self.caveats,
             "recommendation": self.recommendation and asdict(self.recommendation),
         }
 
@@ -95,23 +117,67 @@ class Comparison:
         }
 
 
+def _schema() -> Any:
+    import pyarrow as pa
+
+    interval = pa.list_(pa.float64())
+    group = [("name", pa.string()), ("count", pa.int64()), ("accuracy", pa.float64()), ("interval", interval)]
+    return pa.schema(
+        [
+            ("method", pa.string()),
+            ("seed", pa.int64()),
+            *((name, pa.float64()) for name in AVERAGES),
+            ("groups", pa.list_(pa.struct(group))),
+            ("missing_groups", pa.list_(pa.string())),
+            ("checks", pa.list_(pa.struct(group))),
+            *((name, pa.int64()) for name in ("class_labels", "attribute_labels")),
+            *((name, pa.string()) for name in JSON_COLUMNS),
+        ]
+    )
+
+
+def require_replaceable(folder: Path, cache: Path | None = None) -> None:
+    """Never replace a stranger's file or a newer release's; nor, if a `cache` is named, another cache's results."""
+    require_writable(path := folder / FILE_NAME)
+    if not path.exists():
+        return
+    with _reading(path):
+        source = _summary(path, _read_parquet(path))["cache"]["path"]
+    if cache and Path(source) != cache.resolve():
+        raise EmbedkitError(f"{folder} holds the results of {source}. Name a folder for these with -o.")
+
+
 def write_results(folder: Path, results: Results) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
-    from pyarrow.json import read_json
+    from pyarrow import json as arrow_json
 
-    if (path := folder / FILE_NAME).exists():
-        _summary(path, _read_parquet(path))  # never replace a stranger's file, or a newer release's
-    # Through JSON and buffers, since pyarrow imports pandas to convert Python objects.
+    require_replaceable(folder)
+    # pyarrow imports pandas to convert Python objects, which takes longer than a small probe. JSON and buffers don't.
     lines = "\n".join(json.dumps(_record(result)) for result in results.results).encode()
-    table = read_json(pa.BufferReader(lines), pa.json.ReadOptions(block_size=len(lines) + 1))
+    options = arrow_json.ReadOptions(block_size=len(lines) + 1), arrow_json.ParseOptions(_schema())
+    table = arrow_json.read_json(pa.BufferReader(lines), *options)
     for name in ("weight", "bias"):
         values = np.stack([getattr(result.head, name).ravel() for result in results.results])
         flat = pa.Array.from_buffers(pa.float32(), values.size, [None, pa.py_buffer(values)])
         table = table.append_column(f"head_{name}", pa.FixedSizeListArray.from_arrays(flat, values.shape[1]))
-    with replacing(path) as temporary:
-        table = table.replace_schema_metadata({METADATA_KEY: json.dumps(results.summary())})
+    summary = json.loads(json.dumps(results.summary()))
+    summary["checksum"] = _checksum(summary, table)
+    with replacing(folder / FILE_NAME) as temporary:
+        table = table.replace_schema_metadata({METADATA_KEY: json.dumps(summary)})
         pq.write_table(table, temporary, write_page_checksum=True)
+
+
+def _heads(table: Any) -> dict[str, np.ndarray]:
+    return {
+        name: np.from_dlpack(table[name].combine_chunks().flatten()).reshape(len(table), -1)
+        for name in HEAD_COLUMNS
+    }
+
+
+def _checksum(summary: Mapping[str, Any], table: Any) -> str:
+    """Parquet's own checksums cover neither the footer nor the pages' headers."""
+    return fingerprint(summary, table.drop_columns(HEAD_COLUMNS).to_pylist(), arrays_digest(_heads(table)))
 
 
 def _record(result: Result) -> dict[str, Any]:
@@ -122,10 +188,7 @@ def _record(result: Result) -> dict[str, Any]:
         **values["test"],
         "class_labels": result.labels_used["class"],
         "attribute_labels": result.labels_used["attribute"],
-        **{
-            name: json.dumps(values[name], default=_plain)
-            for name in ("settings", "picked", "inferred", "notes")
-        },
+        **{name: json.dumps(values[name], default=_plain) for name in JSON_COLUMNS},
     }
 
 
@@ -145,29 +208,44 @@ def read_results(folder: str | Path) -> Results:
         raise EmbedkitError(
             f"There are no results in {folder}. Make them with `embedkit probe CACHE -o {folder}`."
         )
-    table = _read_parquet(path)
-    summary = _summary(path, table)
-    return Results(
-        tuple(map(_result, table.to_pylist())),
-        tuple(summary["classes"]),
-        tuple(summary["grouped_by"]),
-        summary["cache"],
-        summary["skipped"],
-        tuple(summary["notes"]),
-        Recommendation.from_dict(summary["recommendation"]) if summary.get("recommendation") else None,
-    )
+    with _reading(path):
+        table = _read_parquet(path)
+        summary = _summary(path, table)
+        checksum = summary.pop("checksum", None)
+        if (checksum or summary["format_version"] > 1) and checksum != _checksum(summary, table):
+            raise ValueError("it fails its checksum")
+        records = zip(table.drop_columns(HEAD_COLUMNS).to_pylist(), *_heads(table).values(), strict=True)
+        return Results(
+            tuple(_result(record, weight, bias, summary["classes"]) for record, weight, bias in records),
+            tuple(summary["classes"]),
+            tuple(summary["grouped_by"]),
+            summary["cache"],
+            summary["skipped"],
+            tuple(summary["notes"]),
+            Recommendation.from_dict(summary["recommendation"]) if summary.get("recommendation") else None,
+            tuple(summary.get("caveats", ())),
+        )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except EmbedkitError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise EmbedkitError(
+            f"{path} cannot be read ({str(error).strip()[:200]}). Run `embedkit probe` again, with another -o."
+        ) from None
 
 
 def _read_parquet(path: Path) -> Any:
     import pyarrow.parquet as pq
 
-    try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            return file.read()
-    except (OSError, ValueError) as error:
-        raise EmbedkitError(
-            f"{path} cannot be read ({error}). Run `embedkit probe` again, with another -o."
-        ) from None
+    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        return file.read()
 
 
 def _summary(path: Path, table: Any) -> dict[str, Any]:
@@ -178,21 +256,36 @@ def _summary(path: Path, table: Any) -> dict[str, Any]:
     return summary
 
 
-def _result(record: dict[str, Any]) -> Result:
-    groups = tuple(
-        GroupScore(**{**group, "interval": tuple(group["interval"])}) for group in record["groups"]
+def _result(record: dict[str, Any], weight: np.ndarray, bias: np.ndarray, classes: list[str]) -> Result:
+    groups, checks = (
+        tuple(
+            GroupScore(
+                _name(group["name"], classes), group["count"], group["accuracy"], tuple(group["interval"])
+            )
+            for group in record.get(column, ())
+        )
+        for column in ("groups", "checks")
     )
     worst, mean, weighted = (record[name] for name in AVERAGES)
-    bias = np.array(record["head_bias"])
+    missing = tuple(_name(name, classes) for name in record["missing_groups"])
     picked, inferred = json.loads(record["picked"]), json.loads(record["inferred"])
     return Result(
         record["method"],
         record["seed"],
         json.loads(record["settings"]),
         {"class": record["class_labels"], "attribute": record["attribute_labels"]},
-        Scores(worst, mean, weighted, groups, tuple(record["missing_groups"])),
-        Head(np.reshape(record["head_weight"], (len(bias), -1)), bias),
+        Scores(worst, mean, weighted, groups, missing, checks),
+        Head(weight.reshape(len(bias), -1).copy(), bias.copy()),
         picked and Picked(tuple(picked["ids"]), picked["groups"], picked["accuracy"]),
         None if inferred is None else tuple(inferred),
         tuple(json.loads(record["notes"])),
     )
+
+
+def _name(stored: str | datetime, classes: list[str]) -> str:
+    """Format version 1 stored the names of classes as timestamps if all of them looked like dates."""
+    for name in classes if isinstance(stored, datetime) else ():
+        with suppress(ValueError):
+            if datetime.fromisoformat(name).replace(tzinfo=None) == stored:
+                return name
+    return str(stored)

@@ -2,21 +2,21 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
 
-from embedkit.core.partition import ROLES, make_partition
-from embedkit.errors import EmbedkitError
-from embedkit.progress import log
-from embedkit.store.digests import find
+from embedkit.errors import EmbedkitError, some
+from embedkit.store.digests import file_digest, folder_digests, require_intact
 from embedkit.store.files import replacing, require_known_format, write_text
-from embedkit.store.manifest import Manifest
+from embedkit.store.splitting import KnownRows
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CHECKSUMS = "checksums.json"
+RECORD_TYPES = {"format_version": int, "settings": dict, "classes": list, "backbone": str}
 EARLY_PERCENTS = (10, 20, 50)
 
 
@@ -45,10 +45,32 @@ class Run:
     def history(self) -> list[dict[str, Any]]:
         """For each finished epoch: its number, mean training loss and validation scores."""
         path = self.folder / "history.json"
-        return json.loads(path.read_text()) if path.exists() else []
+        return _read_json(path, list) if path.exists() else []
 
     def write_history(self, epochs: list[dict[str, Any]]) -> None:
         write_text(self.folder / "history.json", json.dumps(epochs, indent=1))
+
+    def rows(self) -> KnownRows:
+        """The rows that the run was given, with their splits and roles."""
+        try:
+            with np.load(self.folder / "partition.npz") as stored:
+                arrays = stored["digests"], stored["splits"], stored["roles"]
+        except (OSError, BadZipFile, ValueError, KeyError, EOFError, NotImplementedError) as error:
+            raise EmbedkitError(
+                f"{self.folder}: the partition is damaged ({error}). Copy the run again."
+            ) from None
+        return KnownRows(*arrays, str(self.folder), self.record["settings"]["seed"])
+
+    def write_checksums(self, model: Path) -> None:
+        """Of the early checkpoints, and of the final model while it is still at the temporary path `model`."""
+        digests = {path.name: file_digest(path).hex() for path in self.early.values() if path.exists()}
+        digests |= {f"model/{name}": digest for name, digest in folder_digests(model).items()}
+        write_text(self.folder / CHECKSUMS, json.dumps(digests, indent=1))
+
+    def verify(self) -> None:
+        """Check the weights of a finished run. Format version 1 has no checksums."""
+        if self.record["format_version"] > 1:
+            require_intact(self.folder, _read_json(self.folder / CHECKSUMS, dict), "Copy the run again.")
 
 
 def is_run(folder: str | Path) -> bool:
@@ -68,50 +90,25 @@ def start_run(
 
 def open_run(folder: str | Path) -> Run:
     path = Path(folder) / "run.json"
-    try:
-        record = json.loads(path.read_text())
-        version = record["format_version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise EmbedkitError(
-            f"{path} is not the record of a run ({error}). Copy the run again, or train anew."
-        ) from None
-    require_known_format(path, "run", version, FORMAT_VERSION)
+    record = _read_json(path, dict)
+    if isinstance(version := record.get("format_version"), int):
+        require_known_format(path, "run", version, FORMAT_VERSION)
+    if lacking := [name for name, kind in RECORD_TYPES.items() if not isinstance(record.get(name), kind)]:
+        raise _damaged(path, f"it lacks {some(lacking)}")
+    if not isinstance(record["settings"].get("seed"), int):
+        raise _damaged(path, "its settings lack the seed")
     return Run(Path(folder), record)
 
 
-def place_rows(run: Run, manifest: Manifest, digests: np.ndarray) -> tuple[Manifest, np.ndarray]:
-    """The manifest's roles under the run's partition. Rows are matched by content, so they may have changed since."""
+def _read_json(path: Path, kind: type) -> Any:
     try:
-        with np.load(run.folder / "partition.npz") as stored:
-            known, splits, roles = stored["digests"], stored["splits"], stored["roles"]
-    except (OSError, BadZipFile, ValueError, KeyError) as error:
-        raise EmbedkitError(
-            f"{run.folder}: the partition is damaged ({error}). Copy the run again."
-        ) from None
-    erm, test = ROLES.index("erm"), ROLES.index("test")
-    trained_first = np.argsort(roles != erm, kind="stable")
-    found = find(digests, known[trained_first])
-    places = np.arange(len(known)) if np.array_equal(known, digests) else trained_first[found]
-    rows = manifest.rows
-    if manifest.split_seed is not None:
-        rows = replace(rows, splits=np.where(found >= 0, splits[places], rows.splits))
-    before = np.where(found >= 0, roles[places], test)
-    fresh = make_partition(rows, run.record["settings"]["seed"]).roles(len(rows))
-    leaks = [
-        row for row in np.flatnonzero((before == erm) & (fresh == test)).tolist() if any(manifest.inputs[row])
-    ]
-    if leaks and not manifest.allow_overlap:
-        raise EmbedkitError(
-            f"{manifest.where(leaks[0])}: this test input trained {run.folder} ({len(leaks):,} such rows in all). "
-            "Move them out of test, or accept them with --allow-overlap."
-        )
-    if moved := int(((before == erm) & (found >= 0) & (splits[places] != rows.splits)).sum()):
-        log.warning(
-            "%d rows have left the split in which they trained %s; they stay out of the pool.",
-            moved,
-            run.folder,
-        )
-    # Rows that the free lunch set aside keep no role, and stay that way.
-    return replace(manifest, rows=rows), np.where((fresh == test) | (before == test), fresh, before).astype(
-        np.int8
-    )
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise _damaged(path, error) from None
+    if not isinstance(content, kind):
+        raise _damaged(path, f"it holds no {kind.__name__}")
+    return content
+
+
+def _damaged(path: Path, fault: object) -> EmbedkitError:
+    return EmbedkitError(f"{path} is not the record of a run ({fault}). Copy the run again, or train anew.")

@@ -3,13 +3,14 @@
 docs/auto.md gives the mathematics.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from embedkit.core.balance import rank_within
 from embedkit.core.blend import SHARPNESS, fit_blend
 from embedkit.core.cue import MOST_CLASSES_SEARCHED, complete, find_cue
-from embedkit.core.groups import Groups
 from embedkit.core.head import Head, average, stacked_logits
 from embedkit.core.infer import crossed
 from embedkit.core.pick import highest_first
@@ -21,6 +22,7 @@ from embedkit.core.threads import one_blas_thread
 
 PENALTIES = (0.5, 2.0, 8.0)
 MOST_ROWS = 16_384  # of train, and again of val
+MOST_CLUSTER_ROWS = 512  # leaving a cluster out costs the cube of its size
 MOST_VALUES = 32  # of one attribute; the rarer ones are merged
 MOST_GROUP_SCORES = 32
 # Where no attribute goes with the class, pressing hard on the worst group would only cost mean accuracy.
@@ -33,6 +35,7 @@ def auto(task: Task) -> Fit:
     labels = task.labels.classes(rows)
     task.require_every_class(labels, "train and val together")
     components = Components.of(np.asarray(task.features[rows], np.float32), max(RANK, 2 * task.classes))
+    components = replace(components, clusters=task.labels.clusters(rows))
     settings: dict[str, Any] = {"rows": len(rows)}
     inferred = None
     if given := _given_values(task, rows, labels):
@@ -50,6 +53,7 @@ def _sample(task: Task) -> np.ndarray:
     task.labelled(np.union1d(task.partition.erm, task.partition.held_out), "train or val")
     parts: list[np.ndarray] = []
     for part in map(task.labels.with_class, (task.partition.erm, task.partition.held_out)):
+        part = part[rank_within(task.labels.clusters(part), task.random("clusters")) < MOST_CLUSTER_ROWS]
         cells = task.labels.groups(part).cells()
         strata = np.where(cells == MISSING, task.labels.classes(part), task.classes + cells)
         parts.append(part[capped(strata, task.random("rows", len(parts)), MOST_ROWS)])
@@ -65,19 +69,14 @@ def _given_values(task: Task, rows: np.ndarray, labels: np.ndarray) -> list[np.n
         known = members != MISSING
         if len(np.unique(members[known])) > len(np.unique(labels[known])):
             values = np.full(len(rows), MISSING)
-            values[known] = _by_frequency(_value_of_group(groups)[members[known]])
+            assert groups.values is not None
+            values[known] = _by_frequency(groups.values[members[known]])
             given.append(values)
     if given:
         task.note_absent(groups, "the labelled part of train and val")
     else:
         task.notes.append("Each class has one value in the attribute labels, so they show no minority.")
     return given
-
-
-def _value_of_group(groups: Groups) -> np.ndarray:
-    """An attribute's groups run through its values for one class after another."""
-    places = np.arange(len(groups.classes))
-    return places - np.maximum.accumulate(places * (np.diff(groups.classes, prepend=-1) != 0))
 
 
 def _by_frequency(values: np.ndarray) -> np.ndarray:
@@ -132,7 +131,9 @@ def _fit_head(task: Task, rows: np.ndarray, components: Components, values: np.n
                 np.vstack([scorer.weight, spread * head.weight]), np.append(scorer.bias, spread * head.bias)
             )
             scores = np.hstack([scores, spread * logits])
-        blend = fit_blend(scores, labels[judges], task.classes, groups.take(judges), sharpness).head
+        blend = fit_blend(
+            scores, labels[judges], task.classes, groups.take(judges), sharpness, bool(own)
+        ).head
         heads.append(Head(blend.weight @ scorer.weight, blend.logits(scorer.bias)))
     return average(heads)
 

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from embedkit.catalog.benchmarks import BENCHMARKS, Benchmark
-from embedkit.core.rows import SPLITS
+from embedkit.core.rows import SPLITS, Rows
 from embedkit.errors import EmbedkitError, require_choice
 from embedkit.runs.train import MEND
 from embedkit.runs.unreadable import unreadable_error
 from embedkit.store.benchmarks.reading import named_benchmark
 from embedkit.store.data import as_data, read_manifest
-from embedkit.store.digests import arrays_digest, fingerprint, input_digests, without_leaks
+from embedkit.store.digests import arrays_digest, fingerprint, input_digests
 from embedkit.store.manifest import Data, Manifest
 from embedkit.store.recipes import Recipe
+from embedkit.store.splitting import placed, require_no_overlap
 
 
 def slug(text: str) -> str:
@@ -66,10 +67,14 @@ class Dataset:
         return input_digests(self.manifest)
 
     @cached_property
+    def rows(self) -> Rows:
+        manifest = self.manifest
+        return manifest.rows if manifest.split_seed is None else placed(manifest, self._digests[0])
+
+    @cached_property
     def training_digest(self) -> str:
         """Of all that a training and its history depend on, which is everything outside test."""
-        digests = self._digests[0]
-        rows = without_leaks(self.manifest, digests).rows
+        digests, rows = self._digests[0], self.rows
         kept = np.flatnonzero(rows.splits != SPLITS.index("test"))
         columns = {"": rows.labels, **rows.attributes}
         arrays = {"inputs": digests[kept], "splits": rows.splits[kept]}
@@ -83,7 +88,7 @@ class Dataset:
         digests, unreadable = self._digests
         if unreadable:
             raise unreadable_error(self.manifest, unreadable, MEND)
-        without_leaks(self.manifest, digests)
+        require_no_overlap(self.manifest, digests)
 
     @property
     def how_to_get(self) -> str:

@@ -140,7 +140,7 @@ def _counts(recipe: Recipe, name: str, dataset: Dataset | None) -> Iterator[Entr
 
 def _composition(dataset: Dataset) -> Iterator[tuple[str, dict[str, float]]]:
     """Each group's counts, and its shares of train."""
-    rows = dataset.manifest.rows
+    rows = dataset.rows
     groups = groups_of(rows)
     counts = {split: groups.take(rows.in_split(split)).counts() for split in SPLITS}
     labels = rows.labels.codes[rows.in_split("train")]

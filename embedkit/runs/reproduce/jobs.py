@@ -7,16 +7,18 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import embedkit
 from embedkit.core.ablations import share_in, worst_groups
 from embedkit.core.groups import groups_of
 from embedkit.core.partition import Partition
-from embedkit.core.result import Result
+from embedkit.core.result import Result, partition_of
 from embedkit.errors import EmbedkitError
 from embedkit.nets.cluster import ray_workers
 from embedkit.progress import log
 from embedkit.runs.extract import extract
-from embedkit.runs.probe import partition_of, probe
+from embedkit.runs.probe import probe
 from embedkit.runs.reproduce.plan import Model, Plan, Probe
 from embedkit.runs.train import train
 from embedkit.store.cache import Cache
@@ -86,6 +88,9 @@ def _prepare(model: Model, wants_cache: bool, plan: Plan, folder: Path, done: Do
 
 
 def _outcome(job: Probe, cache: Cache, plan: Plan, folder: Path) -> Outcome:
+    if job.model.dataset.benchmark:  # the published figures use every row, copies included
+        rows = replace(cache.about.rows, clusters=np.arange(len(cache.about.rows)))
+        cache = replace(cache, about=replace(cache.about, rows=rows))
     features, standard = cache.features, job.model.dataset.standard
     whole = partition_of(features, job.seed)
     worst: tuple[str, ...] = ()
@@ -105,7 +110,7 @@ def _outcome(job: Probe, cache: Cache, plan: Plan, folder: Path) -> Outcome:
             "train_worst_share": share_in(rows, whole.erm, worst),
             "balanced_worst_share": len(worst) / len(groups_of(rows).names),
         }
-    return Outcome(figures, worst, results.notes)
+    return Outcome(figures, worst, (*results.caveats, *results.notes))
 
 
 def _results(job: Probe, cache: Cache, partition: Partition, folder: Path, device: str) -> Results:

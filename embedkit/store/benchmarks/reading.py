@@ -39,7 +39,7 @@ def read_benchmark(benchmark: Benchmark, folder: Path, data: Data) -> Manifest:
             f"{benchmark.title} fixes what its {fixed[0]} column is. Leave that option out, or give the file "
             "itself as a manifest."
         )
-    extra = [name for name in attributes if name not in benchmark.attributes]
+    extra = [name for name in (*attributes, data.subject) if name and name not in benchmark.attributes]
     reader = import_module(f"embedkit.store.benchmarks.{benchmark.reader}")
     table, root = reader.read(Copy(benchmark, folder, extra, data.encoding))
     # The published split stands, even where it holds an input twice.
