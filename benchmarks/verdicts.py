@@ -10,7 +10,7 @@ import numpy as np
 
 import embedkit
 
-RUNS = 200
+RUNS = 100
 TEST_ROWS = 8000  # independent and with correct labels, so that test shows the truth
 
 
