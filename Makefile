@@ -18,7 +18,7 @@ lint: $(VENV)/.installed-dev
 
 # Ray listens on every interface, so it gets a network with nothing but loopback.
 test-cluster: $(VENV)/.installed-dev $(VENV)/.installed-ray
-	unshare -rn sh -c 'ip link set lo up && OMP_NUM_THREADS=1 timeout 1200 $(BIN)/pytest -q -m cluster tests/test_cluster.py'
+	unshare -rn sh -c 'ip link set lo up && OMP_NUM_THREADS=1 timeout 1200 $(BIN)/pytest -q -m cluster tests/models/test_ray.py'
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -30,7 +30,7 @@ bench-accuracy: $(VENV)/.installed
 gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check: PY = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	$(PY) -m pytest -q -m gpu tests/test_gpu.py
+	$(PY) -m pytest -q -m gpu tests/models/test_gpu.py
 	$(PY) -m benchmarks.speed --device cuda --random-weights pictures photos texts training grids
 
 labonte-%: $(VENV)/.installed

@@ -1,1 +1,1 @@
-import embedkit.nets  # noqa: F401 - switches telemetry off before a peer imports a model library
+import embedkit.models  # noqa: F401 - switches telemetry off before a peer imports a model library

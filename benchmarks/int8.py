@@ -18,13 +18,14 @@ from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
 from benchmarks.speed.measure import heading, ratio, row
 from embedkit import Data
 from embedkit.catalog.methods import METHODS
-from embedkit.core.partition import make_partition
-from embedkit.core.result import Features, evaluate, run_method
-from embedkit.nets.embed import Embedder
-from embedkit.nets.loading import load_backbone
-from embedkit.nets.options import BackboneSpec, Compute
-from embedkit.nets.tuning import sample_of, tune
-from embedkit.store.data import read_manifest
+from embedkit.config import BackboneSpec, Compute
+from embedkit.core.splits import make_partition
+from embedkit.core.task import Features
+from embedkit.data.reading import read_manifest
+from embedkit.models.embedder import Embedder
+from embedkit.models.loaders import load_backbone
+from embedkit.models.runtimes.precision import choose_config, sample_of
+from embedkit.selection.evaluation import evaluate, run_method
 
 CALIBRATION_ROWS = 64
 SEEDS = (1, 2, 3, 4, 5)
@@ -69,7 +70,7 @@ def main() -> None:
         manifest.inputs,
         torch.device("cpu"),
     )
-    tuning = tune(backbone, inputs, Compute(compile=False), cpu)
+    tuning = choose_config(backbone, inputs, Compute(compile=False), cpu)
     values, usual = timed_features(Embedder(backbone, tuning, inputs, cpu, None), inputs)
     embedder = Embedder(backbone, replace(tuning, precision="float32", autocast=False), inputs, cpu, None)
     with warnings.catch_warnings(action="ignore"):  # torch has deprecated its own quantisation

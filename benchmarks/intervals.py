@@ -5,8 +5,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from embedkit.core.gain import best_gain
 from embedkit.core.groups import by_class
+from embedkit.selection.bootstrap import best_gain
 
 TRIALS = 1000
 SHARED = 0.6  # the share of a row's difficulty that all heads feel

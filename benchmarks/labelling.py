@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import embedkit
-from embedkit.core.result import partition_of
+from embedkit.core.task import partition_of
+from embedkit.data.tables import write_csv
 from embedkit.report.console import results_view
 from embedkit.store.cache import write_cache
 from embedkit.store.results import Results
-from embedkit.store.spreadsheet import write_csv
 
 ANSWERS = 100
 METHODS = ("erm", "self", "class-balanced", "auto")

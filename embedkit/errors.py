@@ -18,8 +18,8 @@ def some(items: Iterable[object], most: int = 5) -> str:
 def unknown(what: str, value: object, choices: Collection[str]) -> EmbedkitError:
     """The error for a name that is not among the choices."""
     near = get_close_matches(str(value), choices, n=3)
-    mend = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {some(choices, 20)}."
-    return EmbedkitError(f"Unknown {what} {value!r}. {mend}")
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {some(choices, 20)}."
+    return EmbedkitError(f"Unknown {what} {value!r}. {hint}")
 
 
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:

@@ -21,17 +21,15 @@ from sklearn.utils.validation import (
 
 from embedkit.catalog.methods import TRAIN_CLASSES, find_method
 from embedkit.core import metrics
-from embedkit.core.balance import rank_within
 from embedkit.core.groups import groups_of
 from embedkit.core.head import Head, log_softmax, softmax
-from embedkit.core.methods.retrain import Retrain
-from embedkit.core.partition import ROLES, Partition, make_partition
-from embedkit.core.result import Features, make_task
 from embedkit.core.rows import SPLITS, Categorical, Rows
-from embedkit.core.streams import stream
-from embedkit.core.task import Method, Unsuited
+from embedkit.core.sampling import rank_within, stream
+from embedkit.core.splits import ROLES, Partition, make_partition
+from embedkit.core.task import Features, Method, NotApplicable, make_task
+from embedkit.data.tables import read_table
 from embedkit.errors import EmbedkitError, require_choice
-from embedkit.store.table import read_table
+from embedkit.methods.retrain import Retrain
 
 __all__ = ["LastLayerClassifier", "worst_group_accuracy", "worst_group_scorer"]
 
@@ -97,7 +95,7 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
         seed = self.random_state if isinstance(self.random_state, int) else _drawn(self.random_state)
         try:
             self._fit(method, features, split is not None, seed)
-        except Unsuited:
+        except NotApplicable:
             if attribute is not None or not any(name.endswith(".attribute") for name in method.reads):
                 raise
             self._fit(method, replace(features, rows=_rows(y, [0] * len(y), split)), split is not None, seed)
@@ -113,7 +111,7 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
             task = make_task(method, given, partition, seed, choose_by=self.choose_by)
             try:
                 fit = method.run(task)
-            except Unsuited as error:
+            except NotApplicable as error:
                 reason = str(error)
                 continue
             self.head_, self.coef_, self.intercept_ = fit.head, fit.head.weight, fit.head.bias
@@ -124,7 +122,7 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
                     f"A plain probe on {len(partition.erm):,} labelled rows stood in for the model."
                 )
             return
-        raise Unsuited(
+        raise NotApplicable(
             f"{method.name} cannot run: {reason} The estimator takes the model's head as `head`, and fit takes "
             "`attribute` and `early_logits`."
         )

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-import embedkit.nets  # switches telemetry off before a test imports a model library
+import embedkit.models  # switches telemetry off before a test imports a model library
 from tests import makers
 
 # Small models take the reduced-precision path on every processor, so that no result depends on which it is.

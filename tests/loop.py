@@ -7,10 +7,9 @@ import numpy as np
 from PIL import Image
 
 from embedkit.core.rows import Categorical
+from embedkit.data.manifest import Data
+from embedkit.data.reading import describe, read_manifest
 from embedkit.store.cache import Description, write_cache
-from embedkit.store.data import describe, read_manifest
-from embedkit.store.digests import input_digests
-from embedkit.store.manifest import Data
 from tests import makers
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><b>&amp;{{7*7}}"
@@ -43,7 +42,7 @@ def world(folder, kind="text", ids=(), classes=("c0", "c1"), text="text", hidden
     for row, name in enumerate(inputs if kind == "path" else ()):
         Image.new("RGB", (12, 8), (row % 256, row // 256 * 80, 0)).save(folder / name)
     data = Data(makers.write_csv(folder / "manifest.csv", ["id", kind], zip(names, inputs, strict=True)))
-    digests, _ = input_digests(read_manifest(data, need_labels=False))
+    digests, _ = read_manifest(data, need_labels=False).digests()
     features = replace(features, rows=rows.hide_labels(blank).hide_attributes(blank))
     return cache_of(
         folder / "cache.h5", features, {"backbone": "made up", "data": describe(data)}, digests

@@ -15,10 +15,10 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from embedkit import EmbedkitError
 from embedkit.catalog.methods import METHODS
-from embedkit.core.partition import make_partition
-from embedkit.core.result import run_method
 from embedkit.core.rows import SPLITS
+from embedkit.core.splits import make_partition
 from embedkit.estimators import LastLayerClassifier, worst_group_accuracy, worst_group_scorer
+from embedkit.selection.evaluation import run_method
 from tests import makers
 
 FEATURES = makers.shortcut_features(900)

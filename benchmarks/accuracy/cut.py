@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.accuracy.tasks import Cut, Names
 from embedkit.core.rows import MISSING, SPLITS, Categorical, Rows
-from embedkit.core.streams import stream
+from embedkit.core.sampling import stream
 
 Records = Sequence[Mapping[str, str]]
 

@@ -8,9 +8,9 @@ import numpy as np
 from benchmarks.accuracy.sources import Folders, build, task_features
 from benchmarks.accuracy.tasks import AccuracyTask
 from embedkit.catalog.methods import METHODS
-from embedkit.core.result import Features, partition_of, run_method
-from embedkit.core.streams import stream
-from embedkit.core.task import Unsuited
+from embedkit.core.sampling import stream
+from embedkit.core.task import Features, NotApplicable, partition_of
+from embedkit.selection.evaluation import run_method
 
 SEEDS = (1, 2, 3, 4, 5)
 FEW = 50
@@ -56,6 +56,6 @@ def _scores(column: Column, draws: dict[int, Features]) -> Iterator[tuple[float,
         features = with_labels(drawn, column.labels, seed)
         try:
             test = run_method(METHODS[column.method], features, partition_of(features, seed), seed).test
-        except Unsuited:
+        except NotApplicable:
             return
         yield test.worst_group_accuracy, test.mean_accuracy

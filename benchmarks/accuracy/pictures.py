@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 
 from benchmarks.accuracy.tasks import BACKDROPS, GRAINS, TILTS, TINTS, Drawn
-from embedkit.core.streams import stream
+from embedkit.core.sampling import stream
 
 SIDE = 64
 FASHION_FILES = ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz")

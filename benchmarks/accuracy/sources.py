@@ -10,8 +10,8 @@ import embedkit
 from benchmarks.accuracy.cut import Records, cut_rows
 from benchmarks.accuracy.pictures import FASHION_FILES, draw
 from benchmarks.accuracy.tasks import MNLI, PACS, Cut, Drawn, Source
-from embedkit.core.result import Features
 from embedkit.core.rows import SPLITS
+from embedkit.core.task import Features
 
 ATTRIBUTES = {PACS: "style", MNLI: "negation"}
 

@@ -9,9 +9,10 @@ from benchmarks.accuracy.measure import Column, with_labels
 from benchmarks.accuracy.table import markdown
 from embedkit.catalog.methods import METHODS
 from embedkit.core.head import blocks
-from embedkit.core.partition import make_partition
-from embedkit.core.result import Features, run_method
 from embedkit.core.rows import Categorical, Rows
+from embedkit.core.splits import make_partition
+from embedkit.core.task import Features
+from embedkit.selection.evaluation import run_method
 
 WIDTH, FACTORS, SEEDS = 2048, 256, (1, 2, 3)
 # Rows of each (class, attribute) in train, val and test.

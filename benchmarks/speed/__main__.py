@@ -7,7 +7,7 @@ import torch
 from benchmarks.speed import extraction, scale, sweeps
 from benchmarks.speed.measure import Bench
 from embedkit.errors import EmbedkitError
-from embedkit.nets.devices import find_device
+from embedkit.models.devices import find_device
 
 SECTIONS = {
     section.__name__: section

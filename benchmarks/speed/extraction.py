@@ -17,15 +17,15 @@ from torchvision import transforms
 from benchmarks.speed import inputs
 from benchmarks.speed.measure import Bench, heading, ratio, row, seconds
 from embedkit import Data
-from embedkit.core.partition import make_partition
-from embedkit.nets.backbone import Backbone
-from embedkit.nets.embed import Embedder
-from embedkit.nets.inputs import ahead
-from embedkit.nets.loading import load_backbone
-from embedkit.nets.options import BackboneSpec, Compute, Training
-from embedkit.nets.training import Team, Trainer
-from embedkit.nets.tuning import tune
-from embedkit.store.data import read_manifest
+from embedkit.config import BackboneSpec, Compute, Training
+from embedkit.core.splits import make_partition
+from embedkit.core.threads import prefetch
+from embedkit.data.reading import read_manifest
+from embedkit.models.backbone import Backbone
+from embedkit.models.embedder import Embedder
+from embedkit.models.loaders import load_backbone
+from embedkit.models.runtimes.precision import choose_config
+from embedkit.models.train import DistributedContext, Trainer
 
 COLUMNS = ("Job", "Way", "Rows a second", "embedkit is")
 
@@ -47,7 +47,7 @@ def matrix_product_rate(bench: Bench) -> float:
 
 
 def ours(bench: Bench, backbone: Backbone, items: Sequence[Any], compile: bool = False) -> tuple[str, float]:
-    tuning = tune(backbone, items, Compute(compile=compile), bench.device)
+    tuning = choose_config(backbone, items, Compute(compile=compile), bench.device)
     embedder = Embedder(backbone, tuning, items, bench.device, None)
     list(embedder.embed(items[: len(items) // 4]))
     cosine = f", cosine {tuning.cosine:.4f}" if tuning.cosine else ""
@@ -146,7 +146,7 @@ def sentence_transformers_rates(
 
 @torch.inference_mode()
 def padded_loop(bench: Bench, backbone: Any, pairs: list[tuple[str, str]], length: int) -> float:
-    model, tokenizer = copy.deepcopy(backbone.model).to(bench.device), backbone.steps.tokenizer
+    model, tokenizer = copy.deepcopy(backbone.model).to(bench.device), backbone.transform.tokenizer
 
     def loop() -> None:
         for start in range(0, len(pairs), 32):
@@ -208,13 +208,13 @@ def training(bench: Bench) -> None:
         backbone,
         manifest,
         partition,
-        Training(epochs=1).settled("picture"),
+        Training(epochs=1).with_defaults(manifest.kind.training),
         Compute(),
-        Team(0, 1, bench.device),
+        DistributedContext(0, 1, bench.device),
     )
 
     def epoch() -> None:
-        for step, pieces in enumerate(ahead(trainer._prepare, trainer._batches(0), trainer._threads())):
+        for step, pieces in enumerate(prefetch(trainer._prepare, trainer._batches(0), trainer._threads())):
             trainer._step(trainer.net, pieces, step)
 
     own = (f"**embedkit**: {trainer.precision}", len(files) / seconds(epoch, 2))

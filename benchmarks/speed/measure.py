@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from embedkit.nets.devices import native_precisions
+from embedkit.models.devices import native_precisions
 
 # Run in a small process of its own, because a child's peak memory starts from its parent's.
 LAUNCHER = """

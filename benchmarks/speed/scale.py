@@ -9,7 +9,7 @@ import embedkit
 from benchmarks.speed import inputs
 from benchmarks.speed.measure import Bench, Cost, command, evict, heading, memory_taken, ratio, row, seconds
 from embedkit.catalog.methods import METHODS
-from embedkit.store.files import remove
+from embedkit.files import remove
 
 CELEBA, TEN_CELEBAS = (160_000, 20_000, 20_000), (1_600_000, 200_000, 200_000)
 CACHES = {

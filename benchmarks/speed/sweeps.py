@@ -12,9 +12,9 @@ from sklearn.preprocessing import StandardScaler
 import embedkit
 from benchmarks.speed import inputs
 from benchmarks.speed.measure import Bench, heading, ratio, row, seconds
-from embedkit.core.balance import balanced_subset
 from embedkit.core.groups import groups_of
-from embedkit.core.l1 import fit_l1
+from embedkit.core.sampling import balanced_subset
+from embedkit.solvers.l1 import fit_l1
 
 WATERBIRDS = (4795, 1199, 5794)
 MEHTA_GRID = list(product((1e-2, 1e-3, 1e-4), (1e-4, 1e-5, 1e-6)))

@@ -25,7 +25,7 @@ class Benchmark:
     name: str
     title: str
     kind: str  # picture or text
-    reader: str  # the module of `store.benchmarks` that knows its layouts
+    reader: str  # the key of the function in `data.benchmarks` that knows its layouts
     folder: str  # what `download` calls its folder
     classes: tuple[str, ...]  # in the official order
     attributes: Mapping[str, tuple[str, ...]]  # each one's values, in the official order
@@ -40,8 +40,7 @@ class Benchmark:
     backbone: str
     preprocessing: Options  # fields of `BackboneSpec`
     training: Options  # fields of `Training`
-    retraining: Options  # settings of retrain, class-balanced and dfr-sgd
-    selection: Options  # settings of the five kinds of SELF
+    method_settings: Mapping[str, Options]  # by a method's `paper_settings`
     firm_groups: bool = True  # False: the group counts are unconfirmed, so a difference only warns
 
     @property
@@ -80,8 +79,10 @@ def _settings(
     last_layer = {**always, "decays": (1e-4,), "schedule": "constant", "rescale": False}
     return {
         "training": {**always, "rate": rate, "decay": 1e-4, "schedule": schedule, "epochs": epochs},
-        "retraining": {**last_layer, "rates": (rate,), "epochs": retraining_epochs},
-        "selection": {**last_layer, "rates": self_rates, "steps": self_steps, "sizes": (20, 100, 500)},
+        "method_settings": {
+            "retraining": {**last_layer, "rates": (rate,), "epochs": retraining_epochs},
+            "selection": {**last_layer, "rates": self_rates, "steps": self_steps, "sizes": (20, 100, 500)},
+        },
     }
 
 

@@ -3,32 +3,19 @@
 import io
 import logging
 import sys
-from importlib import import_module
 
 import typer
 
-from embedkit.cli.shared import printable
+from embedkit.cli.verbs import VERBS, printable
 from embedkit.errors import EmbedkitError
 
-# Each verb is the function `command` of the module with its name.
-VERBS = (
-    "demo",
-    "inspect",
-    "train",
-    "extract",
-    "import",
-    "probe",
-    "annotate",
-    "report",
-    "export",
-    "predict",
-    "download",
-    "reproduce",
-    "list",
-)
 
+def make_app(verb: str | None) -> typer.Typer:
+    """Build the command line.
 
-def make_app() -> typer.Typer:
+    Args:
+        verb: The one that is called. Only it gets its options, since reading them imports its code.
+    """
     app = typer.Typer(
         help="Run a backbone once, then repair a classifier's minority groups on the cached features.",
         no_args_is_help=True,
@@ -37,8 +24,8 @@ def make_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for verb in VERBS:
-        app.command(verb)(import_module(f"embedkit.cli.{verb}").command)
+    for name, described in VERBS.items():
+        app.command(name, help=described.summary)(described.command() if name == verb else lambda: None)
     return app
 
 
@@ -51,7 +38,8 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        make_app()(arguments, prog_name="embedkit")
+        words = sys.argv[1:] if arguments is None else arguments
+        make_app(next((word for word in words if word in VERBS), None))(words, prog_name="embedkit")
     except (EmbedkitError, OSError, MemoryError) as error:
         print(printable(f"Error: {str(error) or 'out of memory'}"), file=sys.stderr)
         sys.exit(1)

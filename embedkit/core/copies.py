@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from embedkit.core.rows import MISSING
-from embedkit.core.streams import stream
-from embedkit.core.threads import product, row_slices, side_by_side
+from embedkit.core.sampling import stream
+from embedkit.core.threads import product, row_slices, thread_map
 
 Blocks = Iterable[tuple[np.ndarray, np.ndarray]]  # row numbers, and those rows' features
 
@@ -109,7 +109,7 @@ def _near_copies(sketch: np.ndarray, rows: np.ndarray) -> np.ndarray:
         distances.partition(rank, axis=1)
         return distances[:, rank].copy(), nearest[:, :CELLS_PER_ROW].copy()
 
-    squared_radii, homes = map(np.concatenate, zip(*side_by_side(survey, row_slices(len(rows))), strict=True))
+    squared_radii, homes = map(np.concatenate, zip(*thread_map(survey, row_slices(len(rows))), strict=True))
     limits = _ratio(anchors, rank, len(rows)) ** 2 * squared_radii
     limits[limits < SMALLEST_DISTANCE**2] = -1
     order = np.argsort(homes.ravel(), kind="stable")
@@ -119,7 +119,7 @@ def _near_copies(sketch: np.ndarray, rows: np.ndarray) -> np.ndarray:
         firsts = _connected(len(cell), _close_pairs(_unit(sketch[rows[cell]]), limits[cell]))
         return np.stack([cell, cell[firsts]])[:, firsts != np.arange(len(cell))]
 
-    return _connected(len(rows), side_by_side(links, members))
+    return _connected(len(rows), thread_map(links, members))
 
 
 def _ratio(anchors: np.ndarray, rank: int, size: int) -> float:

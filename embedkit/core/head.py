@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from embedkit.core.threads import row_slices, side_by_side
+from embedkit.core.threads import row_slices, thread_map
 
 BLOCK_VALUES = 1 << 20
 
@@ -75,7 +75,7 @@ def _over_rows(
     def of_block(block: np.ndarray) -> np.ndarray:
         return keep(stack.logits(features[block]).reshape(len(block), len(heads), len(heads[0].bias)))
 
-    return np.concatenate(side_by_side(of_block, blocks(rows, features.shape[1]))).swapaxes(0, 1)
+    return np.concatenate(thread_map(of_block, blocks(rows, features.shape[1]))).swapaxes(0, 1)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -1,10 +1,12 @@
-"""Accuracy by group, with intervals."""
+"""Accuracy by group with intervals, and the release gate on those scores."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from embedkit.core.groups import Groups
+from embedkit.errors import some
 
 Z_95 = 1.959964
 
@@ -59,3 +61,16 @@ def group_scores(correct: np.ndarray, groups: Groups) -> tuple[GroupScore, ...]:
         for name, count, hits, effective in zip(groups.names, *(f.tolist() for f in figures), strict=True)
         if count
     )
+
+
+def gate_failures(scores: Scores, least: float) -> Iterator[str]:
+    """Each reason for failing, as words that follow the head's name. A group that was not scored is one."""
+    scored = [group for group in (*scores.groups, *scores.checks) if group.count]
+    if (worst := min(scored, key=lambda group: group.accuracy)).accuracy < least:
+        yield f"has {worst.accuracy:.2%} on [{worst.name}], under {least:.2%}."
+    unscored = [*scores.missing_groups, *(group.name for group in scores.checks if not group.count)]
+    if unscored:
+        yield (
+            f"could not be scored on {some(f'[{name}]' for name in unscored)}. "
+            "Add readable test rows with that class and attribute."
+        )

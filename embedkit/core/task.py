@@ -2,27 +2,27 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
-from embedkit.core.groups import Groups, groups_of
+from embedkit.config import ChooseBy, choices
+from embedkit.core.groups import Groups, groups_of, mistake_groups, nearest_class
 from embedkit.core.head import Head, Matrix, stacked_predictions
-from embedkit.core.infer import mistake_groups, nearest_class
 from embedkit.core.metrics import worst_group_accuracy
 from embedkit.core.objective import Objective
-from embedkit.core.partition import ROLES, Partition
 from embedkit.core.rows import Rows
-from embedkit.core.streams import stream
-from embedkit.core.threads import own_threads
+from embedkit.core.sampling import stream
+from embedkit.core.splits import ROLES, Partition, make_partition, with_clusters_whole
+from embedkit.core.threads import thread_budget
 from embedkit.errors import EmbedkitError, require_choice, some
+from embedkit.validation import checked
 
-CHOOSERS = ("auto", "worst-group", "worst-class", "inferred")
 FAR_BELOW_CHANCE = 0.75
 
 
-class Unsuited(EmbedkitError):
+class NotApplicable(EmbedkitError):
     """The cache lacks what a method needs. The message completes "METHOD cannot run: "."""
 
 
@@ -106,7 +106,7 @@ class Task:
     notes: list[str] = field(default_factory=list)  # what the user should be told about this fit
 
     def __post_init__(self) -> None:
-        require_choice("way of choosing", self.choose_by, CHOOSERS)
+        require_choice("way of choosing", self.choose_by, choices(ChooseBy))
 
     @property
     def classes(self) -> int:
@@ -117,7 +117,7 @@ class Task:
 
     def own_head(self) -> Head:
         if self.head is None:
-            raise Unsuited("the cache holds no head. Extract from a `train` run or with --checkpoint.")
+            raise NotApplicable("the cache holds no head. Extract from a `train` run or with --checkpoint.")
         return self.head
 
     def fresh_head(self) -> Head:
@@ -127,16 +127,18 @@ class Task:
         """Those of `rows` that have the labels; `where` names them in the error if none has."""
         found = self.labels.with_group(rows) if attributes else self.labels.with_class(rows)
         if not len(found):
-            mend = "Name a column with --attribute and fill it" if attributes else "Label some"
+            hint = "Name a column with --attribute and fill it" if attributes else "Label some"
             kind = "class and attribute" if attributes else "class"
-            raise Unsuited(f"no row of {where} has {kind} labels. {mend}.")
+            raise NotApplicable(f"no row of {where} has {kind} labels. {hint}.")
         return found
 
     def require_every_class(self, labels: np.ndarray, where: str) -> None:
         absent = np.flatnonzero(np.bincount(labels, minlength=self.classes) == 0)
         if len(absent):
             names = some(repr(self.labels.class_names[index]) for index in absent)
-            raise Unsuited(f"{where} has no labelled row of class {names}. Add some, or remove the class.")
+            raise NotApplicable(
+                f"{where} has no labelled row of class {names}. Add some, or remove the class."
+            )
 
     def note_absent(self, groups: Groups, where: str) -> None:
         if absent := [name for name, count in zip(groups.names, groups.counts(), strict=True) if not count]:
@@ -180,7 +182,7 @@ class Task:
 def _finite(candidates: Sequence[Fit]) -> list[Fit]:
     if finite := [fit for fit in candidates if np.isfinite(fit.head.weight).all()]:
         return finite
-    raise Unsuited("every candidate diverged. Lower the learning rates.")
+    raise NotApplicable("every candidate diverged. Lower the learning rates.")
 
 
 @dataclass(frozen=True)
@@ -196,20 +198,22 @@ class Method:
     fit: Callable[[Task], Fit]
     reads: frozenset[str] = frozenset()
     seeds: tuple[int, ...] = (1, 2, 3)
+    _: KW_ONLY
     train_only: bool = False  # its head depends on neither val nor the seed, so one fit serves every fold
+    parallel: bool = False  # it may run in a worker process, and shares its own work among threads
+    # For a method that can run on a GPU: its arithmetic, from its settings, the partition, classes and width.
+    gpu_flop: Callable[[Any, Partition, int, int], float] | None = None
+    default: bool = False  # `probe` runs it when no method is named
+    preferred: bool = False  # it is recommended where val cannot tell it from the best
+    paper_settings: str | None = None  # the key of the settings that a benchmark has for it
 
     def __post_init__(self) -> None:
         allowed = [f"{role}.{kind}" for role in ROLES[:-1] for kind in ("class", "attribute")]
         for read in self.reads:
             require_choice("kind of label", read, allowed)
 
-    @property
-    def built_in(self) -> bool:
-        """Such a fit shares out its own work, and may run in another process."""
-        return str(getattr(self.fit, "__module__", None)).startswith("embedkit.core.")
-
     def run(self, task: Task) -> Fit:
-        with own_threads() if self.built_in else nullcontext():
+        with thread_budget() if self.parallel else nullcontext():
             return self.fit(task)
 
     @property
@@ -229,8 +233,13 @@ class Method:
         for name in settings:
             require_choice(f"setting of {self.name}", name, current)
         fit: Any = self.fit
-        changed = {name: _like(name, current[name], value) for name, value in settings.items()}
-        return replace(self, fit=replace(fit, **changed)) if changed else self
+        values = {
+            name: value.tolist() if hasattr(value, "tolist") else value for name, value in settings.items()
+        }
+        for name, value in values.items():
+            if isinstance(current[name], tuple) and not isinstance(value, list | tuple):
+                values[name] = (value,)
+        return replace(self, fit=replace(fit, **checked(type(fit), values, "setting"))) if values else self
 
 
 def fixed() -> Any:
@@ -238,14 +247,36 @@ def fixed() -> Any:
     return field(kw_only=True, metadata={"fixed": True})
 
 
-def _like(name: str, current: Any, value: Any) -> Any:
-    """`value` in the shape of `current`, if it is of the same kind."""
-    if isinstance(current, tuple):
-        values = tuple(value) if isinstance(value, list | tuple) else (value,)
-        return tuple(_like(name, current[0], item) for item in values) if current else values
-    kinds: tuple[type, ...] = (int, float) if isinstance(current, float) else (type(current),)
-    if not isinstance(value, (int, type(None)) if current is None else kinds):
-        raise EmbedkitError(
-            f"The setting {name} takes values like {1 if current is None else current!r}, not {value!r}."
-        )
-    return value
+@dataclass(frozen=True, eq=False)
+class Features:
+    """All that the methods work on: a cache, or arrays in memory."""
+
+    values: Matrix
+    rows: Rows
+    head: Head | None = None
+    early_logits: Mapping[str, np.ndarray] = field(default_factory=dict)
+    roles: np.ndarray | None = None  # the partition fixed by training, as `Partition.roles` gives it
+    unreadable: Mapping[str, int] = field(
+        default_factory=dict
+    )  # test rows that were left out, by group or class
+
+
+def partition_of(features: Features, seed: int) -> Partition:
+    """The partition that training fixed, or else the seed's own."""
+    if features.roles is None:
+        return make_partition(features.rows, seed)
+    return with_clusters_whole(Partition.from_roles(features.roles), features.rows)
+
+
+def make_task(
+    method: Method,
+    features: Features,
+    partition: Partition,
+    seed: int,
+    device: str = "cpu",
+    choose_by: str = "auto",
+) -> Task:
+    labels = Labels(features.rows, partition, method.reads)
+    return Task(
+        features.values, partition, labels, seed, features.head, features.early_logits, device, choose_by
+    )

@@ -6,8 +6,9 @@ to one thread, and the cores take whole pieces of work, which are cut the same w
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
@@ -57,8 +58,8 @@ def one_blas_thread(scipy_too: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def own_threads(count: int | None = None) -> Iterator[None]:
-    """Inside, `side_by_side` has `count` cores, or all that it had, and BLAS has one."""
+def thread_budget(count: int | None = None) -> Iterator[None]:
+    """Inside, `thread_map` has `count` cores, or all that it had, and BLAS has one."""
     inside, token = _granted.get(), _granted.set(count or cores())
     try:
         if inside:
@@ -70,9 +71,9 @@ def own_threads(count: int | None = None) -> Iterator[None]:
         _granted.reset(token)
 
 
-def side_by_side(work: Callable[[T], U], items: Sequence[T], most: int | None = None) -> list[U]:
+def thread_map(work: Callable[[T], U], items: Sequence[T], most: int | None = None) -> list[U]:
     """`work` on each item, `most` at a time. It pays only where long NumPy calls let go of the GIL."""
-    with own_threads():
+    with thread_budget():
         threads = min(cores(), len(items), most or len(items))
         if threads < 2:
             return [work(item) for item in items]
@@ -100,5 +101,20 @@ def row_slices(count: int, size: int = PRODUCT_ROWS) -> list[slice]:
 def product(left: np.ndarray, right: np.ndarray, rows: int = PRODUCT_ROWS) -> np.ndarray:
     """`left @ right`, with the `rows` of `left` shared among the cores so many at a time."""
     out = np.empty((len(left), right.shape[1]), np.result_type(left, right))
-    side_by_side(lambda part: np.matmul(left[part], right, out=out[part]), row_slices(len(left), rows))
+    thread_map(lambda part: np.matmul(left[part], right, out=out[part]), row_slices(len(left), rows))
     return out
+
+
+def prefetch(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+    """`map`, with the next few results being made in threads. Pillow and the tokenizers let go of the GIL."""
+    pool = ThreadPoolExecutor(threads)
+    waiting: deque[Future[U]] = deque()
+    try:
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

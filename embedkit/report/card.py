@@ -8,12 +8,85 @@ from typing import Any
 
 from embedkit import __version__
 from embedkit.core.metrics import GroupScore
-from embedkit.core.result import Result
-from embedkit.report.usage import usage
+from embedkit.inputs import KINDS, preprocessing_in_words
+from embedkit.selection.evaluation import Result
 from embedkit.store.results import Results
 
 MARKUP = re.compile(r"[\\`*_{}\[\]<>()#|!~&$:@]|(?<=www)\.")
 PUBLIC_NAME = re.compile(r"(timm|torchvision|hf):.*")
+
+SIGNATURES = {  # by the kind of input, and whether it is a pair
+    ("picture", False): "def classify(pictures):  # RGB pictures from Pillow\n",
+    ("text", False): "def classify(texts):\n",
+    ("text", True): "def classify(texts):  # a list of (first, second) pairs\n",
+}
+NAMED = "    return [classes[index] for index in logits.argmax(1).tolist()]\n"
+ON_PIXELS = "    logits = model(torch.stack([prepare(picture) for picture in pictures]))\n"
+
+TIMM = """\
+import timm
+import torch
+
+model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+classes = model.pretrained_cfg["label_names"]
+"""
+
+TORCHVISION = """\
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torchvision import models, transforms
+
+config = json.loads(Path(folder, "config.json").read_text())
+classes, steps = config["classes"], config["preprocessing"]
+model = models.get_model(config["architecture"], num_classes=len(classes), **config["arguments"]).eval()
+model.load_state_dict(load_file(Path(folder, "model.safetensors")))
+size = steps["resize"] if steps["squash"] else steps["resize"][0]
+prepare = transforms.Compose([
+    transforms.Resize(size, transforms.InterpolationMode(steps["interpolation"])),
+    transforms.CenterCrop(steps["crop"]),
+    transforms.ToTensor(),
+    transforms.Normalize(steps["mean"], steps["std"]),
+])
+"""
+
+TRANSFORMERS = """\
+import torch
+from transformers import {model}, {processor}
+
+model = {model}.from_pretrained(folder).eval()
+prepare = {processor}.from_pretrained(folder)
+classes = model.config.id2label
+"""
+
+SENTENCE_TRANSFORMERS = """\
+import torch
+from sentence_transformers import SentenceTransformer
+from transformers import AutoConfig
+
+model = SentenceTransformer(folder)  # its last module is the head, so it encodes a text as logits
+classes = AutoConfig.from_pretrained(folder).id2label
+"""
+
+RECIPES = {
+    ("timm", "picture"): (TIMM, ON_PIXELS),
+    ("torchvision", "picture"): (TORCHVISION, ON_PIXELS),
+    ("transformers", "picture"): (
+        TRANSFORMERS.format(model="AutoModelForImageClassification", processor="AutoImageProcessor"),
+        '    logits = model(**prepare(pictures, return_tensors="pt"){more}).logits\n',
+    ),
+    ("transformers", "text"): (
+        TRANSFORMERS.format(model="AutoModelForSequenceClassification", processor="AutoTokenizer"),
+        '    logits = model(**prepare(texts, padding=True, truncation=True, return_tensors="pt")).logits\n',
+    ),
+    ("sentence-transformers", "text"): (
+        SENTENCE_TRANSFORMERS,
+        "    logits = model.encode(texts, convert_to_tensor=True)\n",
+    ),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +102,7 @@ class Exported:
 
 
 def model_card(exported: Exported, results: Results, preprocessing: Mapping[str, Any]) -> str:
-    task = "image-classification" if exported.kind == "picture" else "text-classification"
+    task = KINDS[exported.kind].hub_task
     code = usage(exported.library, exported.kind, exported.pairs, exported.arguments)
     parts = [
         f"---\nlibrary_name: {exported.library}\npipeline_tag: {task}\ntags: [embedkit]\n---",
@@ -41,7 +114,7 @@ def model_card(exported: Exported, results: Results, preprocessing: Mapping[str,
         _table(
             ["output", "class"], ([str(index), _text(name)] for index, name in enumerate(results.classes))
         ),
-        _preprocessing(preprocessing),
+        f"Preprocessing: {preprocessing_in_words(preprocessing)}.",
         "## Results",
         *_results(exported.result, results),
         "## Limits",
@@ -75,18 +148,6 @@ def _origin(result: Result, results: Results) -> str:
     )
 
 
-def _preprocessing(steps: Mapping[str, Any]) -> str:
-    if "max_length" in steps:
-        return f"Texts are cut to {steps['max_length']} tokens."
-    size = "{} × {}".format(*steps["resize"])
-    return (
-        f"Pictures are upright RGB, on white where transparent. They are resized ({steps['interpolation']}) to "
-        f"{'exactly' if steps['squash'] else 'cover'} {size} pixels, cropped in the centre to "
-        f"{steps['crop'][0]} × {steps['crop'][1]}, and normalised with mean {tuple(steps['mean'])} and "
-        f"deviation {tuple(steps['std'])}."
-    )
-
-
 def _results(result: Result, results: Results) -> Iterator[str]:
     shown = {"this model": result.test}
     advice = results.recommendation
@@ -115,3 +176,10 @@ def _results(result: Result, results: Results) -> Iterator[str]:
 
 def _accuracy(group: GroupScore) -> str:
     return f"{100 * group.accuracy:.1f} ({100 * group.interval[0]:.1f}–{100 * group.interval[1]:.1f})"
+
+
+def usage(library: str, kind: str, pairs: bool, arguments: Mapping[str, bool]) -> str:
+    loading, logits = RECIPES[library, kind]
+    signature = SIGNATURES[kind, pairs]
+    logits = logits.format(more="".join(f", {name}={value}" for name, value in arguments.items()))
+    return f"{loading}\n\n@torch.no_grad()\n{signature}{logits}{NAMED}"

@@ -9,11 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from embedkit.core.metrics import GroupScore
-from embedkit.core.result import Result
 from embedkit.core.rows import SPLITS
-from embedkit.report import verdict
-from embedkit.report.figures import over_seeds, percent, summary_cells
-from embedkit.store.provenance import steps_in_words
+from embedkit.inputs import preprocessing_in_words
+from embedkit.report import wording as verdict
+from embedkit.report.wording import over_seeds, percent, summary_cells
+from embedkit.selection.evaluation import Result
 from embedkit.store.results import Comparison, Results
 
 MOST_GROUP_COLUMNS = 6
@@ -175,7 +175,7 @@ def _remarks(facts: Mapping[str, Any]) -> Iterable[str]:
         tuning = provenance.get("tuning")
         yield f"Backbone: {provenance['backbone']}" + (f", run in {tuning['precision']}" if tuning else "")
         if steps := provenance.get("preprocessing"):
-            yield f"Preprocessing: {steps_in_words(steps)}."
+            yield f"Preprocessing: {preprocessing_in_words(steps)}."
         early = ", ".join(facts["early_checkpoints"]) or "none"
         yield f"The model's head: {'stored' if facts['head'] else 'none'}. Early checkpoints: {early}."
     if (seed := facts.get("split_seed", provenance.get("split_seed"))) is not None:

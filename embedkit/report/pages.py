@@ -1,16 +1,23 @@
-"""What the two HTML pages share. Each is one file that loads nothing, and users' text in it stays text."""
+"""The labelling page, and what it shares with the report. Each is one file that loads nothing."""
 
 import base64
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from embedkit import __version__
+from embedkit.data.tables import guard
+from embedkit.digests import fingerprint
 from embedkit.errors import EmbedkitError
-from embedkit.store.files import require_writable
+from embedkit.files import require_writable
+from embedkit.inputs.base import Example
 
 MARK = '<meta name="generator" content="embedkit'
 JPEG_QUALITY = 85
+
+PICTURE_SIDE = 640
+DIGITS = "1234567890"
 
 
 def render(template: str, **values: Any) -> str:
@@ -28,7 +35,8 @@ def render(template: str, **values: Any) -> str:
 
 def embedded_picture(path: str, side: int) -> str:
     """The picture as a person sees it, at most `side` pixels long, as a data address."""
-    from embedkit.store.pictures import Unreadable, open_picture
+    from embedkit.inputs.base import Unreadable
+    from embedkit.inputs.image import open_picture
 
     try:
         picture = open_picture(path, side)
@@ -47,3 +55,40 @@ def require_own_page(path: Path) -> None:
     with path.open("rb") as file:
         if MARK.encode() not in file.read(1024):
             raise EmbedkitError(f"{path} exists, and is not a page that embedkit wrote. Choose another -o.")
+
+
+def labelling_page(
+    examples: Sequence[Example],
+    classes: Sequence[str],
+    header: Sequence[str],
+    lines: Sequence[Sequence[str]],
+    file_name: str,
+) -> str:
+    """`header` and `lines` are the CSV with its labels empty. The page hides the model's guess, which would sway."""
+    job = {
+        "store": f"embedkit-{fingerprint(classes, [line[0] for line in lines])}",
+        "fileName": file_name,
+        "header": header,
+        "labelColumn": header.index("label"),
+        "classes": [
+            {"name": name, "cell": guard(name), "key": key}
+            for name, key in zip(classes, _keys(classes), strict=True)
+        ],
+        "rows": [
+            {
+                "id": item.id,
+                "picture": item.path and embedded_picture(item.path, PICTURE_SIDE),
+                "texts": item.texts,
+                "cells": list(map(guard, line)),
+            }
+            for item, line in zip(examples, lines, strict=True)
+        ],
+    }
+    return render("labelling.html", job=job)
+
+
+def _keys(classes: Sequence[str]) -> Sequence[str | None]:
+    """A class named by a digit has that key. Past ten classes there are no keys, and the name is typed."""
+    if len(classes) > len(DIGITS):
+        return [None] * len(classes)
+    return classes if set(classes) <= set(DIGITS) else DIGITS[: len(classes)]

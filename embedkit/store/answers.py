@@ -11,12 +11,11 @@ import numpy as np
 import xxhash
 
 from embedkit.core.rows import MISSING, SPLITS, Categorical, Rows
+from embedkit.data.manifest import likeness_key, tidy
+from embedkit.data.tables import Table, plain_name, read_table, unguard
+from embedkit.digests import arrays_digest
 from embedkit.errors import EmbedkitError, unknown
 from embedkit.store.cache import Cache
-from embedkit.store.digests import arrays_digest
-from embedkit.store.manifest import likeness_key, tidy
-from embedkit.store.spreadsheet import unguard
-from embedkit.store.table import Table, plain_name, read_table
 
 COLUMNS = ("key", "id", "label")
 WRITTEN_COLUMNS = ("key", "id", "path", "text", "text_pair")  # those that `annotate` fills in

@@ -13,12 +13,12 @@ import numpy as np
 
 from embedkit.core.copies import Blocks, find_clusters
 from embedkit.core.head import Head, blocks
-from embedkit.core.result import Features
 from embedkit.core.rows import Categorical, Rows
+from embedkit.core.task import Features
+from embedkit.digests import arrays_digest, fingerprint
 from embedkit.errors import EmbedkitError, some
-from embedkit.store.digests import arrays_digest, fingerprint
+from embedkit.files import atomic_write, require_known_format, require_writable
 from embedkit.store.features import CHECKSUM, FLOAT, DamagedCache, Layout, StoredFeatures, row_checksums
-from embedkit.store.files import replacing, require_known_format, require_writable
 
 FORMAT, FORMAT_VERSION = "embedkit cache", 2
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -215,7 +215,7 @@ def previous_cache(path: Path) -> Cache | None:
 def write_cache(path: Path, about: Description, features: Blocks) -> Cache:
     """Write a cache from blocks of rows in any order. `path` changes only once all rows are there."""
     arrays, size = about.arrays(), len(about.rows)
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         needed = size * (about.width * FLOAT.itemsize + CHECKSUM.itemsize) + sum(
             a.nbytes for a in arrays.values()
         )

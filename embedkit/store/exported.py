@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from embedkit.digests import DIGEST, folder_digests, require_intact
 from embedkit.errors import EmbedkitError, some
-from embedkit.store.digests import DIGEST, folder_digests, require_intact
-from embedkit.store.files import remove, replacing, require_known_format, sole_writer
+from embedkit.files import atomic_write, remove, require_known_format, write_lock
 
 RECORD_NAME, FORMAT_VERSION = "embedkit.json", 2
 SEEN_NAME, CARD_NAME = "seen-rows.bin", "README.md"
@@ -86,9 +86,9 @@ def exporting_to(folder: Path) -> Iterator[Path]:
     """Yields a temporary name. An earlier export stays at `folder` until the new one is whole."""
     target = folder.resolve()
     aside = target.with_name(f".{target.name}.old.tmp")
-    with sole_writer(folder):
+    with write_lock(folder):
         try:
-            with replacing(folder) as temporary:
+            with atomic_write(folder) as temporary:
                 yield temporary
                 require_replaceable(folder)
                 if target.exists():

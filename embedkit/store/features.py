@@ -43,7 +43,7 @@ class StoredFeatures:
         mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
         self._values = np.frombuffer(mapped, FLOAT, size * width, layout.values_offset).reshape(size, width)
         self.checksums = np.frombuffer(mapped, CHECKSUM, size, layout.checksums_offset)
-        self._checked, self._announce = np.zeros(size, bool), _Announcer(mapped, layout)
+        self._checked, self._read_ahead = np.zeros(size, bool), _ReadAhead(mapped, layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process maps the file for itself."""
@@ -52,7 +52,7 @@ class StoredFeatures:
     def __getitem__(self, rows: Any) -> np.ndarray:
         rows = np.asarray(rows) if isinstance(rows, np.ndarray | list) else np.arange(self.shape[0])[rows]
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        self._announce(rows)
+        self._read_ahead(rows)
         values = self._values.take(rows, axis=0)
         if not self._checked[rows].all():
             wrong = row_checksums(values.reshape(-1, self.shape[1])) != self.checksums[rows].ravel()
@@ -63,7 +63,7 @@ class StoredFeatures:
 
     def close(self) -> None:
         """Unmap the file. Windows cannot replace one that is mapped."""
-        del self._values, self.checksums, self._announce
+        del self._values, self.checksums, self._read_ahead
 
     def intact(self) -> np.ndarray:
         """Which rows match their checksums."""
@@ -74,7 +74,7 @@ class StoredFeatures:
         return self._checked.copy()
 
 
-class _Announcer:
+class _ReadAhead:
     """Asks the system for scattered rows all at once. Left alone, it reads some hundred kB around each in turn."""
 
     def __init__(self, mapped: mmap.mmap, layout: Layout) -> None:

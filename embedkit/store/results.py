@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.core.gate import gate_failures
 from embedkit.core.head import Head
-from embedkit.core.metrics import GroupScore, Scores
-from embedkit.core.recommendation import Change, Recommendation
-from embedkit.core.result import Picked, Result
+from embedkit.core.metrics import GroupScore, Scores, gate_failures
+from embedkit.digests import arrays_digest, fingerprint
 from embedkit.errors import EmbedkitError, unknown
-from embedkit.store.digests import arrays_digest, fingerprint
-from embedkit.store.files import replacing, require_known_format, require_writable
+from embedkit.files import atomic_write, require_known_format, require_writable
+from embedkit.selection.bootstrap import Change
+from embedkit.selection.cross_validation import Recommendation
+from embedkit.selection.evaluation import Picked, Result
 
 FORMAT_VERSION = 2
 FILE_NAME = "results.parquet"
@@ -163,7 +163,7 @@ def write_results(folder: Path, results: Results) -> None:
         table = table.append_column(f"head_{name}", pa.FixedSizeListArray.from_arrays(flat, values.shape[1]))
     summary = json.loads(json.dumps(results.summary()))
     summary["checksum"] = _checksum(summary, table)
-    with replacing(folder / FILE_NAME) as temporary:
+    with atomic_write(folder / FILE_NAME) as temporary:
         table = table.replace_schema_metadata({METADATA_KEY: json.dumps(summary)})
         pq.write_table(table, temporary, write_page_checksum=True)
 

@@ -9,10 +9,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from embedkit.data.splitting import KnownRows
+from embedkit.digests import file_digest, folder_digests, require_intact
 from embedkit.errors import EmbedkitError, some
-from embedkit.store.digests import file_digest, folder_digests, require_intact
-from embedkit.store.files import replacing, require_known_format, write_text
-from embedkit.store.splitting import KnownRows
+from embedkit.files import atomic_write, require_known_format, write_text
 
 FORMAT_VERSION = 2
 CHECKSUMS = "checksums.json"
@@ -81,7 +81,7 @@ def start_run(
     folder: Path, record: Mapping[str, Any], digests: np.ndarray, splits: np.ndarray, roles: np.ndarray
 ) -> Run:
     record = {"format_version": FORMAT_VERSION, **record}
-    with replacing(folder) as temporary:
+    with atomic_write(folder) as temporary:
         temporary.mkdir()
         np.savez(temporary / "partition.npz", digests=digests, splits=splits, roles=roles)
         (temporary / "run.json").write_text(json.dumps(record, indent=1))

@@ -1,17 +1,26 @@
-"""Finding the cache behind a set of results, and making sure that the results still describe it."""
+"""Finding again what stored files came from: their cache, their data, and the rows that a model has seen."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from embedkit.core.result import evaluate
 from embedkit.core.rows import SPLITS, Categorical, Rows
+from embedkit.data.benchmarks import named_benchmark
+from embedkit.data.manifest import Data, Manifest
+from embedkit.data.reading import read_manifest
+from embedkit.data.splitting import KnownRows
+from embedkit.digests import DIGEST
 from embedkit.errors import EmbedkitError
+from embedkit.inputs.base import Example
+from embedkit.selection.evaluation import evaluate
 from embedkit.store.answers import read_answers
 from embedkit.store.cache import Cache, open_cache
-from embedkit.store.digests import input_digests
-from embedkit.store.manifest import Manifest
+from embedkit.store.exported import read_record, read_seen_rows
 from embedkit.store.results import Results
+from embedkit.store.run import is_run, open_run
 
 
 class StaleResults(EmbedkitError):
@@ -74,9 +83,7 @@ def require_same_labels(cache: Cache, manifest: Manifest) -> None:
     by_content: dict[bytes, list[tuple[str, ...]]] = {}
     for digest, marks in zip(cache.about.digests.tolist(), before, strict=True):
         by_content.setdefault(digest, []).append(marks)
-    for row, digest in zip(
-        suspects.tolist(), input_digests(manifest.take(suspects))[0].tolist(), strict=True
-    ):
+    for row, digest in zip(suspects.tolist(), manifest.take(suspects).digests()[0].tolist(), strict=True):
         if digest in by_content and all(_conflict(marks, now[row]) for marks in by_content[digest]):
             raise StaleResults(
                 f"{manifest.where(row)} has another label or split than when {cache.path} was made. Repeat "
@@ -92,3 +99,80 @@ def _marks(rows: Rows, attributes: list[str], with_split: bool) -> list[tuple[st
 
 def _conflict(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
     return any(a and b and a != b for a, b in zip(first, second, strict=True))
+
+
+def data_of(cache: Cache, moved: Any = None, root: str | Path | None = None) -> Data | None:
+    """The cache's data, to be read as it was then. None if it was a table in memory and is not given again."""
+    data = moved if isinstance(moved, Data) else Data(**cache.about.provenance.get("data", {"source": None}))
+    if moved is None and data.source is not None:
+        named = named_benchmark(data.source)
+        if not (named[1] if named else Path(data.source)).exists():
+            raise EmbedkitError(
+                f"The data of {cache.path}, {data.source}, is gone. Say where it is now with --data."
+            )
+    elif moved is not None and not isinstance(moved, Data):
+        data = replace(data, source=moved, root=data.root if data.root and Path(data.root).is_dir() else None)
+    return None if data.source is None else replace(data, root=root or data.root)
+
+
+def find_manifest(cache: Cache, moved: Any = None) -> Manifest | None:
+    """The cache's data. None if it never named its inputs, as after an import."""
+    if (data := data_of(cache, moved)) is None:
+        return None
+    try:
+        manifest = read_manifest(data, need_labels=False)
+    except EmbedkitError as error:
+        raise EmbedkitError(
+            f"The data of {cache.path} cannot be read: {error} If it has moved, name it with --data."
+        ) from None
+    if cache.about.digests is None and not np.array_equal(manifest.rows.ids, cache.about.rows.ids):
+        raise EmbedkitError(f"{manifest.source} no longer has the rows of {cache.path}. Import it again.")
+    return manifest if manifest.kind else None
+
+
+def find_examples(cache: Cache, manifest: Manifest, rows: Sequence[int] | np.ndarray) -> dict[int, Example]:
+    """The inputs of the cache's `rows`. One that is gone, or has changed since, is left out."""
+    ids, digests = cache.about.rows.ids, cache.about.digests
+    places = {name: place for place, name in enumerate(manifest.rows.ids)}
+    present = np.array([row for row in rows if ids[row] in places], int)
+    found = manifest.take(np.array([places[name] for name in ids[present]], int))
+    same = np.full(len(present), True) if digests is None else found.digests()[0] == digests[present]
+    return {
+        int(row): found.require_inputs().preview(ids[row], value)
+        for row, value, unchanged in zip(present, found.inputs, same, strict=True)
+        if unchanged
+    }
+
+
+def seen_by(
+    backbone: str | Path, checkpoint: str | Path | None, manifest: Manifest, digests: np.ndarray
+) -> KnownRows | None:
+    """The rows of a run or an export; None for any other model.
+
+    An export of format version 1 lists none, so it is taken to have seen all rows outside test.
+    """
+    if is_run(backbone):
+        return open_run(backbone).rows()
+    if (folder := _export_folder(backbone, checkpoint)) is None:
+        return None
+    if (seen := read_seen_rows(folder)) is None:
+        if manifest.held_out or manifest.split_seed is not None or read_record(folder)["method"] == "erm":
+            return None
+        seen = digests[(manifest.rows.splits != SPLITS.index("test")) & manifest.rows.labels.known]
+    trained = np.zeros(len(seen), np.int8)
+    return KnownRows(seen, trained, trained, str(folder))
+
+
+def training_digests(backbone: str | Path, checkpoint: str | Path | None) -> np.ndarray:
+    """Of the inputs that a run or an export lists as learnt from."""
+    if is_run(backbone):
+        rows = open_run(backbone).rows()
+        return rows.digests[rows.trained(rows.digests)]
+    seen = read_seen_rows(folder) if (folder := _export_folder(backbone, checkpoint)) else None
+    return np.empty(0, DIGEST) if seen is None else seen
+
+
+def _export_folder(backbone: str | Path, checkpoint: str | Path | None) -> Path | None:
+    folder = Path(checkpoint).parent if checkpoint else Path(backbone)
+    record = read_record(folder)
+    return folder if record and (not checkpoint or Path(checkpoint).name in record["files"]) else None

@@ -1,0 +1,78 @@
+"""`demo`: the whole story, on data that needs no download."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from embedkit.api.extract import extract
+from embedkit.api.probe import probe
+from embedkit.api.train import train
+from embedkit.core.sampling import stream
+from embedkit.data.manifest import Data
+from embedkit.files import atomic_write
+from embedkit.progress import log
+from embedkit.store.results import Results
+
+BACKBONE = "timm:resnet18.tv_in1k"
+EPOCHS = 4
+
+SIZE, DIGIT_SIZE, PATCH_SIZE = 80, 72, 160
+CLASSES = {"round": (0, 6, 8), "straight": (1, 4, 7)}
+BACKGROUNDS = ("temple", "flower")
+# Rows per class, and the share of them on the other class's background. No handwritten digit is used twice.
+SPLITS = {"train": (220, 0.02), "val": (160, 0.5), "test": (150, 0.5)}
+
+
+def demo(output: str | Path = "demo") -> Results:
+    """Train, extract and repair, on built-in data with a shortcut.
+
+    Args:
+        output: The folder for the data, the run, the cache and the results.
+
+    Returns:
+        The results of `probe`.
+    """
+    folder = Path(output)
+    if not (folder / "digits").exists():
+        write_digits(folder / "digits")
+    data = Data(folder / "digits" / "manifest.csv", ["background"])
+    log.info("1/3 Training on round and straight digits, of which 98% stand on their class's photograph.")
+    train(data, BACKBONE, folder / "run", epochs=EPOCHS, image_size=SIZE, resize=SIZE, augment="crop")
+    log.info("2/3 Caching the trained model's features.")
+    cache = extract(data, folder / "run", folder / "features.h5")
+    log.info("3/3 Comparing its own last layer (erm) with retrained ones.")
+    return probe(cache, output=folder / "results")
+
+
+def write_digits(folder: Path) -> Path:
+    """Write the pictures and their manifest into a new folder, and return the manifest's path."""
+    from sklearn.datasets import load_digits, load_sample_images
+
+    digits, photographs, rng = load_digits(), load_sample_images().images, stream(0, "digits")
+    lines = ["path,label,background,split"]
+    with atomic_write(folder) as temporary:
+        temporary.mkdir()
+        for usual, (label, members) in enumerate(CLASSES.items()):
+            unused = iter(rng.permutation(np.flatnonzero(np.isin(digits.target, members))))
+            for split, (count, odd_share) in SPLITS.items():
+                for place in range(count):
+                    row, background = next(unused), 1 - usual if place < count * odd_share else usual
+                    _picture(digits.images[row], photographs[background], rng).save(temporary / f"{row}.png")
+                    lines.append(f"{row}.png,{label},{BACKGROUNDS[background]},{split}")
+        (temporary / "manifest.csv").write_text("\n".join(lines) + "\n")
+    return folder / "manifest.csv"
+
+
+def _picture(digit: np.ndarray, photograph: np.ndarray, rng: np.random.Generator) -> Image.Image:
+    top, left = ((side - PATCH_SIZE) // 2 + rng.integers(-80, 80) for side in photograph.shape[:2])
+    picture = Image.fromarray(photograph[top : top + PATCH_SIZE, left : left + PATCH_SIZE]).resize(
+        (SIZE, SIZE)
+    )
+    ink = Image.fromarray((digit * 255 / 16).astype(np.uint8)).resize(
+        (DIGIT_SIZE, DIGIT_SIZE), Image.Resampling.BICUBIC
+    )
+    picture = picture.point(lambda value: value // 2)  # white ink must show on the sky too
+    margin = (SIZE - DIGIT_SIZE) // 2
+    picture.paste("white", (margin, margin), ink)
+    return picture

@@ -1,0 +1,251 @@
+"""`export`: the whole model with a new head, in its own library's format."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from embedkit.api.predict import read_inputs
+from embedkit.catalog.methods import METHODS
+from embedkit.config import BackboneSpec
+from embedkit.core.rows import SPLITS
+from embedkit.core.sampling import evenly
+from embedkit.core.task import partition_of
+from embedkit.data.manifest import Data, Manifest, unreadable_error
+from embedkit.data.reading import read_manifest
+from embedkit.digests import find
+from embedkit.errors import EmbedkitError, some
+from embedkit.progress import log
+from embedkit.report.card import Exported, model_card
+from embedkit.report.wording import headline
+from embedkit.selection.evaluation import Result
+from embedkit.store.cache import Cache
+from embedkit.store.exported import exporting_to, require_replaceable, write_record, write_seen_rows
+from embedkit.store.results import Results, read_results
+from embedkit.store.sources import cache_of, data_of, require_same_labels, training_digests
+
+if TYPE_CHECKING:
+    from embedkit.models.backbone import Backbone
+
+
+CHECKED_ROWS = 64
+# How far the logits may lie from the cache's, as a share of their spread. The second is for a cache made
+# in 16 bits, on a GPU or from JPEGs decoded at reduced scale.
+EXACT_TOLERANCE, APPROXIMATE_TOLERANCE = 0.002, 0.15
+
+
+@dataclass(frozen=True, eq=False)
+class _Sample:
+    """Raw inputs, and the cache's features for them."""
+
+    manifest: Manifest
+    features: np.ndarray
+    exact: bool
+
+
+def export(
+    results: str | Path | Results,
+    output: str | Path,
+    method: str | None = None,
+    *,
+    seed: int | None = None,
+    backbone: str | Path | None = None,
+    checkpoint: str | Path | None = None,
+    cache: str | Path | None = None,
+    data: Any = None,
+    root: str | Path | None = None,
+) -> Exported:
+    """Write the model with its new head, in its own library's format.
+
+    The folder appears only after it has been loaded again and has given the cache's predictions on raw inputs.
+
+    Args:
+        results: A folder that `probe` wrote, or what it returned.
+        output: The folder to write, such as repaired/.
+        method: Whose head to take. By default, the recommended method's.
+        seed: By default, the method's first.
+        backbone: The model, if it has moved.
+        checkpoint: Its weights, if they have moved.
+        cache: The cache, if it has moved.
+        data: Some or all of the examples, if they have moved.
+        root: The folder that picture paths are relative to, if it has moved.
+
+    Returns:
+        The folder, the result that it holds, and the outcome of the check.
+
+    Raises:
+        EmbedkitError: If the model, the cache or the labels have changed since `probe` ran, if no format can
+            hold the model, or if `output` holds other work.
+    """
+    results, output = results if isinstance(results, Results) else read_results(results), Path(output)
+    result, provenance = _choose(results, method, seed), results.cache["provenance"]
+    spec = _spec(provenance, backbone, checkpoint)
+    require_replaceable(output)
+    source = cache_of(results, cache)
+    if (examples := data_of(source, data, root)) is None:
+        raise EmbedkitError(
+            "Export checks the model on the examples, which came from a table. Give some with --data."
+        )
+    _require_same_labels(source, examples)
+    sample = _sample(source, examples)
+
+    from embedkit.models.export import call_arguments, with_head
+    from embedkit.models.loaders import load_backbone, save_backbone
+
+    model = _as_extracted(spec, provenance)
+    if output.resolve() in [source.resolve() for source in model.sources]:
+        raise EmbedkitError(f"{output} is the model that these results come from. Choose another -o.")
+    if (own := model.head()) and np.array_equal(own.weight, result.head.weight):
+        log.warning(
+            "The head of %s is the model's own, so this export is the model unchanged.", result.method
+        )
+    model = with_head(model, result.head)
+    with exporting_to(output) as folder:
+        save_backbone(model, results.classes, folder)
+        model = load_backbone(BackboneSpec(str(folder)))
+        exported = Exported(
+            folder=output,
+            library="sentence-transformers" if model.pooling else model.library,
+            kind=model.transform.kind.name,
+            pairs=model.transform.kind.is_pair(sample.manifest.inputs[0]),
+            arguments=call_arguments(model),
+            result=result,
+            checked=len(sample.manifest),
+            agreed=_check(model, result, sample),
+        )
+        card = model_card(exported, results, model.transform.describe())
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        write_seen_rows(folder, _seen_rows(source, results, result, spec))
+        write_record(folder, _facts(exported, results))
+    return exported
+
+
+def _choose(results: Results, method: str | None, seed: int | None) -> Result:
+    """Test scores have no say here."""
+    advice, shipped = results.recommendation, results.shipped
+    if method is None:
+        if shipped is None:
+            raise EmbedkitError(
+                f"These results recommend no method. Choose with --method from: {some(results.methods, 30)}."
+            )
+        if advice and advice.method != advice.current and advice.worst_group_accuracy.difference <= 0:
+            raise EmbedkitError(  # format version 1 could leave the current head out
+                f"The verdict is to keep {advice.current}, whose head these results lack. Run `probe` again."
+            )
+        if advice and not advice.reliable:
+            log.warning("%s Exporting %s.", headline(advice), advice.method)
+        method = shipped.method
+    runs = {run.seed: run for run in results.of(method)}
+    first = next(iter(runs.values()))
+    seed = first.seed if seed is None else seed
+    if seed not in runs:
+        raise EmbedkitError(
+            f"{first.method} did not run with the seed {seed}. Choose from: {some(runs, 20)}."
+        )
+    return runs[seed]
+
+
+def _spec(
+    provenance: Mapping[str, Any], backbone: str | Path | None, checkpoint: str | Path | None
+) -> BackboneSpec:
+    if not provenance.get("spec"):
+        raise EmbedkitError(
+            f"These features were not made by a model that embedkit can load again ({provenance['backbone']}). "
+            "Put the head into your model yourself: `embedkit.read_results(FOLDER).of(METHOD)[0].head` has its "
+            "`weight` and `bias`."
+        )
+    spec = provenance["spec"]
+    name, checkpoint = str(backbone or spec["name"]), checkpoint or spec["checkpoint"]
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise EmbedkitError(f"There is no model {name}. Say where it is now with --backbone.")
+    if checkpoint and not Path(checkpoint).exists():
+        raise EmbedkitError(f"There is no checkpoint {checkpoint}. Say where it is now with --checkpoint.")
+    return BackboneSpec(**spec | {"name": name, "checkpoint": checkpoint, "early": ()})
+
+
+def _as_extracted(spec: BackboneSpec, provenance: Mapping[str, Any]) -> "Backbone":
+    from embedkit.models.extract import Weights
+    from embedkit.models.loaders import load_backbone
+
+    model = load_backbone(spec)
+    if Weights(model, spec, provenance["precision"]).fingerprint != provenance["fingerprint"]:
+        raise EmbedkitError(
+            f"{spec.checkpoint or spec.name} is not the model that made the cache: its weights or settings differ. "
+            "Name that one with --backbone or --checkpoint, or extract and probe again."
+        )
+    return model
+
+
+def _require_same_labels(cache: Cache, data: Data) -> None:
+    try:
+        manifest = read_manifest(replace(data, check_counts=False))
+    except EmbedkitError:  # the examples for the check need no labels
+        return
+    require_same_labels(cache, manifest)
+
+
+def _seen_rows(cache: Cache, results: Results, result: Result, spec: BackboneSpec) -> np.ndarray:
+    """Digests of the inputs whose labels the exported model may have learnt from."""
+    about, trained = cache.about, partition_of(cache.features, result.seed).erm
+    assert about.digests is not None
+    seen = np.isin(np.arange(len(about.rows)), trained)
+    if not (result.method in METHODS and METHODS[result.method].train_only):
+        seen |= about.rows.labels.known & (about.rows.splits != SPLITS.index("test"))
+        seen[results.cache.get("answered_rows", [])] = True
+    return np.concatenate([about.digests[seen], training_digests(spec.name, spec.checkpoint)])
+
+
+def _sample(cache: Cache, data: Data) -> _Sample:
+    """Rows from all over the data. They are matched to the cache by content, so their order may have changed."""
+    manifest, cached = read_inputs(data), set(cache.about.rows.ids)
+    rows = np.flatnonzero([name in cached for name in manifest.rows.ids])
+    rows = rows if len(rows) else np.arange(len(manifest))
+    manifest = manifest.take(rows[evenly(len(rows), CHECKED_ROWS)])
+    digests, unreadable = manifest.digests()
+    if len(unreadable) == len(manifest):
+        raise unreadable_error(manifest, unreadable, "Name their folder with --root.")
+    assert cache.about.digests is not None
+    places = find(digests, cache.about.digests)
+    if not (places >= 0).any():
+        raise EmbedkitError(
+            f"{manifest.source} does not hold the inputs that {cache.path} was made from, so the model cannot be "
+            "checked. Give some or all of those with --data."
+        )
+    tuning = cache.about.provenance["tuning"]
+    exact = tuning["cosine"] is None and tuning["device"] == "cpu"
+    return _Sample(manifest.take(np.flatnonzero(places >= 0)), cache.values[places[places >= 0]], exact)
+
+
+def _check(model: "Backbone", result: Result, sample: _Sample) -> int:
+    """How many of the sample's predictions are the cache's. Logits further off than rounding explains are an error."""
+    from embedkit.models.export import plain_logits
+
+    found = _centred(plain_logits(model, sample.manifest.inputs))
+    expected = _centred(result.head.logits(sample.features))
+    distance = np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-6)
+    if not distance <= (EXACT_TOLERANCE if sample.exact else APPROXIMATE_TOLERANCE):
+        hint = "The model cannot be saved faithfully; choose another."
+        raise EmbedkitError(
+            f"The saved model's logits lie {distance:.1%} from the cache's, so nothing was exported. "
+            + (hint if sample.exact else "Extract with --precision float32, and probe again.")
+        )
+    return int(np.sum(found.argmax(axis=1) == expected.argmax(axis=1)))
+
+
+def _centred(logits: np.ndarray) -> np.ndarray:
+    return logits - logits.mean(axis=1, keepdims=True)
+
+
+def _facts(exported: Exported, results: Results) -> dict[str, Any]:
+    result = exported.result
+    return {
+        "library": exported.library,
+        "classes": results.classes,
+        "pairs": exported.pairs,
+        "method": result.method,
+        "seed": result.seed,
+        "test": asdict(result.test),
+        "cache": results.cache["identity"],
+    }

@@ -1,0 +1,268 @@
+"""`extract`: run a backbone over a manifest or a `Dataset`, and cache the features."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from embedkit.config import BackboneSpec, Compute, DataOptions, FeatureOptions, takes
+from embedkit.core.splits import Partition
+from embedkit.data.manifest import (
+    INPUT_COLUMNS,
+    Data,
+    Manifest,
+    manifest_from_table,
+    require_readable,
+)
+from embedkit.data.reading import as_data, describe, read_manifest
+from embedkit.data.splitting import announce_split, require_no_overlap
+from embedkit.data.tables import Table, read_table
+from embedkit.digests import arrays_digest
+from embedkit.errors import EmbedkitError
+from embedkit.files import remove, write_lock
+from embedkit.store.cache import Cache, Description, work_folder
+from embedkit.store.cache_builder import CacheBuilder, ModelRecord, Request
+from embedkit.store.run import is_run, open_run
+from embedkit.store.sources import seen_by
+
+if TYPE_CHECKING:
+    from embedkit.inputs.tensor import TensorTransform
+    from embedkit.models.extract import Extractor
+
+HINT = "Replace them, delete their rows, or add --skip-unreadable. Finished work is kept."
+ONLY_FOR_MODULES = ("table", "layer", "threads")
+NOT_FOR_MODULES = (
+    "skip_unreadable",
+    "ray",
+    *sorted(FeatureOptions.__dataclass_fields__.keys() - {"classes", "head"}),
+)
+
+Loader = Callable[[], "Extractor"]
+
+
+@dataclass(frozen=True)
+class ExtractOptions(Compute, FeatureOptions, DataOptions):
+    """The parameters of `extract`.
+
+    Attributes:
+        data: A manifest, a folder of class folders, BENCHMARK:DIR, a pandas or Arrow table, or a `Data`.
+            With a module as the backbone, a map-style `Dataset` that does the preprocessing.
+        backbone: timm:NAME, torchvision:NAME, hf:REPOSITORY, a model folder or a run. In Python, also any
+            `torch.nn.Module`.
+        output: The cache to write, such as cache/x.h5.
+        skip_unreadable: Leave out pictures that cannot be read, instead of stopping.
+        ray: Share the rows among Ray's workers: local, auto or a cluster's HOST:PORT.
+        table: For a module: a manifest, table or `Data` whose row i describes item i.
+        layer: For a module: the submodule whose output is the features. "" is the module itself.
+        threads: For a module: how many threads may read the dataset at once.
+    """
+
+    data: Any
+    backbone: Any
+    output: str | Path
+    _: KW_ONLY
+    skip_unreadable: bool = False
+    ray: str | None = None
+    table: Any = None
+    layer: str | None = None
+    threads: int = 1
+
+
+@takes(ExtractOptions)
+def extract(options: ExtractOptions) -> Cache:
+    """Run a backbone once and cache its features.
+
+    Rows that an earlier call finished are not computed again, so an interrupted extraction resumes.
+
+    Args:
+        options: The parameters.
+
+    Returns:
+        The cache, opened.
+
+    Raises:
+        EmbedkitError: If the data or the model cannot be used. The old cache and finished rows are kept.
+    """
+    output = Path(options.output)
+    with ExitStack() as stack:
+        named = isinstance(options.backbone, str | Path)
+        request, load = _from_name(options, stack) if named else _from_module(options)
+        require_no_overlap(request.manifest, request.digests, request.seen)
+        stack.enter_context(write_lock(output))
+        builder, load = CacheBuilder(request, output), cache(load)  # the model is loaded only if it has work
+        model = builder.reusable_model() or _compute_features(builder, load())
+        about = builder.describe(model)
+        written = builder.write(replace(about, early_logits=_early_logits(builder, about, load)))
+        remove(work_folder(output))
+    announce_split(request.manifest, written.about.rows)
+    return written
+
+
+def _compute_features(builder: CacheBuilder, extractor: "Extractor") -> ModelRecord:
+    manifest, model, key = builder.manifest, extractor.record(), extractor.final.fingerprint
+    if not model.classes:
+        manifest.require_classes()
+    extractor.provenance.update(builder.reused_tuning(key))
+    if job := builder.job(key, np.arange(len(manifest))):
+        builder.mark_unreadable(extractor.fill("Features", extractor.final, job))
+    require_readable(manifest, builder.unreadable, builder.request.skip_unreadable, HINT)
+    return model
+
+
+def _early_logits(builder: CacheBuilder, about: Description, load: Loader) -> dict[str, np.ndarray]:
+    """For the pool, from which SELF picks. Without a run's fixed partition, any val row may fall into it."""
+    pool = about.rows.in_split("val") if about.roles is None else Partition.from_roles(about.roles).pool
+    keys = about.provenance["early_fingerprints"]
+    if any(builder.job(key, builder.kept[pool]) for key in keys.values()):
+        for name, weights in load().early():
+            if job := builder.job(keys[name], builder.kept[pool]):
+                builder.mark_unreadable(load().fill(f"Early checkpoint {name}", weights, job))
+    return builder.early_logits(about, pool)
+
+
+def _refuse(options: ExtractOptions, names: tuple[str, ...], reason: str) -> None:
+    if given := [name for name in names if _was_given(options, name)]:
+        raise EmbedkitError(f"{reason} Leave out {', '.join(given)}.")
+
+
+def _was_given(options: ExtractOptions, name: str) -> bool:
+    value, default = getattr(options, name), getattr(ExtractOptions, name)
+    return value is not None if default is None else bool(value) and value != default
+
+
+def _from_name(options: ExtractOptions, stack: ExitStack) -> tuple[Request, Loader]:
+    _refuse(options, ONLY_FOR_MODULES, "The backbone is no torch.nn.Module.")
+    folder = Path(options.backbone).expanduser()
+    spec = BackboneSpec(
+        str(folder.resolve() if folder.is_dir() else options.backbone), **options.only(FeatureOptions)
+    )
+    data, compute = as_data(options.data, options), options.part(Compute)
+    manifest = read_manifest(data)
+    manifest.require_inputs()
+    if not (spec.classes or spec.checkpoint or folder.is_dir()):  # a model may bring the classes itself
+        manifest.require_classes()
+    digests, unreadable = manifest.digests()
+    require_readable(manifest, unreadable, options.skip_unreadable, HINT)
+    run, seen = (
+        open_run(folder) if is_run(folder) else None,
+        seen_by(folder, spec.checkpoint, manifest, digests),
+    )
+    asked = {
+        "spec": _absolute(spec),
+        "precision": compute.precision,
+        "run": run and dict(run.record),
+        "seen": seen and arrays_digest({"digests": seen.digests}),
+    }
+
+    def load() -> "Extractor":
+        from embedkit.models.extract import Extractor
+        from embedkit.models.ray import RayRunner, ray_workers
+
+        workers = stack.enter_context(ray_workers(options.ray, compute.device)) if options.ray else None
+        return Extractor(spec, compute, manifest, run, RayRunner(compute, workers) if workers else None)
+
+    return Request(manifest, digests, asked, describe(data), seen, unreadable, options.skip_unreadable), load
+
+
+def _absolute(spec: BackboneSpec) -> dict[str, Any]:
+    """The spec as JSON, from which `BackboneSpec(**values)` finds the same files from any working folder."""
+    checkpoint = spec.checkpoint and str(Path(spec.checkpoint).resolve())
+    return asdict(spec) | {
+        "checkpoint": checkpoint,
+        "early": [str(Path(path).resolve()) for path in spec.early],
+    }
+
+
+def _from_module(options: ExtractOptions) -> tuple[Request, Loader]:
+    from embedkit.inputs.tensor import TensorTransform
+    from embedkit.models.devices import find_device
+    from embedkit.models.extract import Extractor
+    from embedkit.models.loaders.module import module_backbone
+
+    _refuse(options, NOT_FOR_MODULES, "A module runs as it is, in this process, on every item.")
+    dataset, data = options.data, as_data(options.table, options)
+    if isinstance(dataset, str | Path | Data) or hasattr(dataset, "iloc"):
+        raise EmbedkitError(
+            "A module brings no preprocessing, so it needs a Dataset of tensors. Give the manifest as table=."
+        )
+    described = _item_table(data, len(dataset) if hasattr(dataset, "__len__") else None)
+    transform = TensorTransform(dataset, options.threads)
+    listed, order = _names(getattr(dataset, "classes", None)), _names(options.classes)
+    manifest = _item_manifest(transform, described, data, listed or order)
+    device = find_device(options.device)
+    backbone = module_backbone(options.backbone, transform, options.layer, manifest.rows.classes, device)
+    # A table's labels say nothing about which output is which; the dataset's own list does.
+    if listed and backbone.linear and backbone.linear.out_features == len(listed):
+        backbone = replace(backbone, class_names=listed)
+    spec = BackboneSpec(
+        backbone.name, classes=order if options.head and backbone.linear else None, head=options.head
+    )
+    asked = {
+        "spec": None,
+        "module": [backbone.fingerprint(with_head=True), backbone.class_names, spec.classes, spec.head],
+        "precision": options.precision,
+        "run": None,
+    }
+    request = Request(manifest, transform.digests, asked, describe(data))
+    return request, lambda: Extractor(spec, options, manifest, None, loaded=backbone)
+
+
+def _names(names: Any) -> tuple[str, ...] | None:
+    return None if names is None or isinstance(names, int) else tuple(map(str, names))
+
+
+def _item_table(data: Data, size: int | None) -> Table | None:
+    if data.source is None:
+        return None
+    table = read_table(data.source, data.wanted, data.encoding)
+    if size is not None and len(table.row_numbers) != size:
+        raise EmbedkitError(
+            f"{table.source} has {len(table.row_numbers):,} rows, and the dataset has {size:,} items. "
+            "Row i of the one must be item i of the other."
+        )
+    return table
+
+
+def _item_manifest(
+    transform: "TensorTransform", table: Table | None, data: Data, names: tuple[str, ...] | None
+) -> Manifest:
+    """The table's columns, and the items' labels and attributes where it has none."""
+    places = range(len(transform.marks))
+    found = {
+        data.column(role): [
+            _cell(marks.get(role), names if role == "label" else None) for marks in transform.marks
+        ]
+        for role in ("label", "attribute")
+        if any(role in marks for marks in transform.marks)
+    }
+    inputs = [data.column(role) for role in INPUT_COLUMNS]
+    table = table or Table("the dataset", (), {}, places)
+    columns = (
+        {"id": list(map(str, places))} | found | {k: v for k, v in table.columns.items() if k not in inputs}
+    )
+    if data.column("label") not in columns:
+        raise EmbedkitError(
+            "The items have no labels. Make each (input, label), or give table= with a label column."
+        )
+    roles = {role: name for role, name in data.columns.items() if name not in inputs}
+    table = replace(table, header=tuple(dict.fromkeys([*table.header, *columns])), columns=columns)
+    manifest = manifest_from_table(table, replace(data, columns=roles), Path.cwd())
+    return replace(manifest, kind=transform.kind, inputs=list(map(str, places)))
+
+
+def _cell(value: Any, names: tuple[str, ...] | None) -> str:
+    """A whole number is a place among the classes' names, if there are any."""
+    if isinstance(value, float):
+        value = int(value) if value.is_integer() else None if value != value else value
+    if names and isinstance(value, int):
+        if not 0 <= value < len(names):
+            raise EmbedkitError(
+                f"An item has the label {value}, but there are {len(names)} class names. Correct classes=, "
+                "and give None for a label that is not known."
+            )
+        return names[value]
+    return "" if value is None else str(int(value) if isinstance(value, bool) else value)

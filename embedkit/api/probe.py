@@ -1,0 +1,299 @@
+"""`probe`: run methods on a cache, score them, and recommend one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedkit.catalog.methods import METHODS, current_method, find_method
+from embedkit.config import ChooseBy, Config, takes
+from embedkit.core.objective import Objective
+from embedkit.core.task import Features, Method, NotApplicable, partition_of
+from embedkit.errors import EmbedkitError, require_choice, some
+from embedkit.progress import log
+from embedkit.report.notes import notes_on, unused_val, with_caveats
+from embedkit.selection.cross_validation import CrossValidation, Predictions, predict_fold
+from embedkit.selection.evaluation import Result, run_method
+from embedkit.selection.scheduler import FitJob, Scheduler
+from embedkit.store.cache import Cache, open_cache, work_folder
+from embedkit.store.results import Results, require_replaceable, write_results
+
+FEWEST_ROWS = 10  # labelled val rows, for a recommendation
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions(Config):
+    """The parameters that `probe` and `compare` share.
+
+    Attributes:
+        seeds: By default, those of each method's paper.
+        settings: Changes to the methods' settings, as in rates=0.01,0.1. A plain name applies to every method that
+            has it, and METHOD.NAME to one.
+        attributes: Make groups from only these of the cache's attributes.
+        labels: Answers to `annotate`: files or tables.
+        encoding: The text encoding of those answers.
+        recommend: Recommend one of several methods. This costs three more fits of each.
+        choose_by: Which groups decide among a method's candidate settings.
+        device: cpu, cuda, or auto, which takes a GPU for long sweeps only.
+        output: The folder in which to save the results.
+    """
+
+    seeds: Sequence[int] = ()
+    settings: Mapping[str, Any] | None = None
+    attributes: Sequence[str] = ()
+    labels: Any = ()
+    encoding: str = "utf-8"
+    recommend: bool = True
+    choose_by: ChooseBy = "auto"
+    device: str = "auto"
+    output: str | Path | None = None
+
+
+@dataclass(frozen=True)
+class ProbeOptions(FitOptions):
+    """The parameters of `probe`.
+
+    Attributes:
+        cache: A cache, or its path.
+        methods: Names from `embedkit list methods`. By default, the usual ones that the cache allows.
+    """
+
+    cache: str | Path | Cache
+    methods: Sequence[str | Method] = ()
+
+
+@takes(ProbeOptions)
+def probe(options: ProbeOptions) -> Results:
+    """Audit a model by group, compare last-layer methods, and recommend one.
+
+    Args:
+        options: The parameters.
+
+    Returns:
+        A head with its test scores for each method and seed, and the recommendation if several methods ran.
+
+    Raises:
+        EmbedkitError: If a method that was named cannot run on this cache, or `output` cannot be written.
+    """
+    if options.output is not None:
+        require_replaceable(Path(options.output))
+    with Prober(options.cache, options.methods, options) as prober:
+        results = prober.results(options.recommend)
+    if options.output is not None:
+        write_results(Path(options.output), results)
+    return results
+
+
+class Prober:
+    """One cache with its answers filled in, and the methods to run on it."""
+
+    def __init__(
+        self, cache: str | Path | Cache, methods: Sequence[str | Method], options: FitOptions
+    ) -> None:
+        attributes, labels, encoding = options.attributes, options.labels, options.encoding
+        self.cache = cache = cache if isinstance(cache, Cache) else open_cache(cache)
+        if work_folder(cache.path).exists():
+            log.warning(
+                "A newer extraction into %s is unfinished; this is the cache from before it.", cache.path
+            )
+        # Partitions are made without the answers, so that every answered row stays in the pool.
+        self.unanswered = self.features = with_attributes(cache.features, attributes)
+        self.answered = np.empty(0, int)
+        self.answer_files: dict[str, Any] | None = None
+        if not (labels is None or (isinstance(labels, list | tuple) and not labels)):
+            from embedkit.store.answers import read_answers
+
+            answers = read_answers(cache, labels, encoding)
+            self.features = with_attributes(replace(cache.features, rows=answers.rows), attributes)
+            self.answered, sources = (
+                answers.answered,
+                labels if isinstance(labels, list | tuple) else [labels],
+            )
+            if all(isinstance(source, str | Path) for source in sources):
+                paths = [str(Path(source).resolve()) for source in sources]
+                self.answer_files = {"paths": paths, "encoding": encoding, "digest": answers.digest}
+            if not len(self.answered):
+                log.warning("The answers give no unlabelled row a class. Were they saved?")
+            else:
+                log.info("The answers label %d rows.", len(self.answered))
+        _require_test_rows(cache, self.features)
+        asked = [methods] if isinstance(methods, str | Method) else methods
+        self.current = current_method(self.features)
+        defaults = [method for method in METHODS.values() if method.default]
+        found = _distinct(map(find_method, asked or [self.current, *defaults]))
+        self.asked = {method.name for method in found} if asked else set()
+        self.methods = {method.name: method for method in configured(found, options.settings or {})}
+        if options.device not in ("auto", "cpu"):
+            from embedkit.models.devices import find_device
+
+            find_device(options.device)
+        self.seeds, self.scheduler = (
+            options.seeds,
+            Scheduler(self.features, options.device, options.choose_by),
+        )
+        self.out_of_fold: dict[str, Predictions] = {}
+
+    def __enter__(self) -> "Prober":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.scheduler.pool.close()
+
+    def results(self, recommend: bool) -> Results:
+        """Run the methods. A recommendation is always between heads of these results, the current one included."""
+        recommend = recommend and len(self.methods) > 1
+        if recommend:
+            self.methods.setdefault(self.current.name, self.current)
+        runs, skipped = self._run()
+        cache, rows = self.cache, self.features.rows
+        grouped_by = Objective.for_reporting(rows.take(rows.in_split("test"))).grouped_by
+        source = {
+            "path": str(cache.path.resolve()),
+            "identity": cache.identity,
+            "labels": cache.labels_digest,
+            "provenance": cache.about.provenance,
+            "answers": len(self.answered),
+            "answered_rows": self.answered.tolist(),
+            "answer_files": self.answer_files,
+        }
+        notes = notes_on(self.features, runs, grouped_by)
+        results = Results(tuple(runs), rows.classes, grouped_by, source, skipped, notes)
+        if recommend and len(results.methods) > 1:
+            results = self._with_recommendation(results)
+        return with_caveats(results, self.features, partition_of(self.unanswered, 0))
+
+    def _run(self) -> tuple[list[Result], dict[str, str]]:
+        seeds = {
+            name: list(dict.fromkeys(self.seeds or method.seeds)) for name, method in self.methods.items()
+        }
+        partitions = {seed: partition_of(self.unanswered, seed) for seed in set().union(*seeds.values())}
+        fits = [
+            FitJob(run_method, method, partitions[seed], seed)
+            for name, method in self.methods.items()
+            for seed in seeds[name][: 1 if method.train_only else None]
+        ]
+        outcomes: dict[tuple[str, int], Result] = {}
+        skipped: dict[str, str] = {}
+        for fit, outcome in self.scheduler.run("Probing", fits):
+            if not isinstance(outcome, NotApplicable):
+                outcomes[fit.method.name, fit.seed] = outcome
+            elif fit.method.name in self.asked:
+                raise NotApplicable(
+                    f"{self.cache.path}: {outcome} {unused_val(self.features, fit.partition)}".strip()
+                )
+            else:
+                skipped.setdefault(fit.method.name, str(outcome))
+        results = [
+            outcomes.get((name, seed)) or replace(outcomes[name, own[0]], seed=seed)
+            for name, own in seeds.items()
+            for seed in own
+            if name not in skipped
+        ]
+        if not results:
+            raise EmbedkitError("\n  ".join([f"No method can run on {self.cache.path}:", *skipped.values()]))
+        return results, skipped
+
+    def validation(self, seed: int = 0) -> CrossValidation:
+        """Answered rows were picked for being hard. They are no random sample, so they are not scored."""
+        return CrossValidation.of(self.features, partition_of(self.unanswered, seed), excluded=self.answered)
+
+    def cross_validate(self, results: Results) -> dict[str, Predictions]:
+        """The out-of-fold predictions of each method that has results and runs on every fold."""
+        if self.out_of_fold or len(self.validation().rows) < FEWEST_ROWS:
+            return self.out_of_fold
+        firsts = {name: results.of(name)[0] for name in results.methods}
+        by_seed = {seed: self.validation(seed) for seed in {run.seed for run in firsts.values()}}
+        fits = [
+            FitJob(
+                partial(predict_fold, rows=own.rows[fold]), self.methods[name], own.without(fold), run.seed
+            )
+            for name, run in firsts.items()
+            for own in [by_seed[run.seed]]
+            for fold in own.folds
+            if not self.methods[name].train_only
+        ]
+        outcomes = dict(self.scheduler.run("Deciding", fits))
+        for name, run in firsts.items():
+            by_fold, own = [outcomes[fit] for fit in fits if fit.method.name == name], by_seed[run.seed]
+            if not any(isinstance(outcome, NotApplicable) for outcome in by_fold):
+                self.out_of_fold[name] = (
+                    own.joined(by_fold) if by_fold else Predictions.of(run.head, self.features, own.rows)
+                )
+        return self.out_of_fold
+
+    def _with_recommendation(self, results: Results) -> Results:
+        validation, predictions = self.validation(), self.cross_validate(results)
+        if len(predictions) < 2:
+            note = (
+                f"No recommendation: val has {len(validation.rows):,} rows to judge by, which is too few. "
+                "Label some val rows, drawn at random, in the manifest; rows from `annotate` are not used for this."
+            )
+            return replace(results, notes=(*results.notes, note))
+        seeds = {name: results.of(name)[0].seed for name in results.methods}
+        current = self.current.name if self.current.name in predictions else next(iter(predictions))
+        notes = [
+            f"{name} cannot be recommended: it does not run with a part of val held back."
+            for name in results.methods
+            if name not in predictions
+        ]
+        groups = Objective.for_reporting(validation.objective.rows).groups
+        counts = zip(groups.names, groups.counts(), strict=True)
+        if thin := [f"[{name}]" for name, count in counts if count < FEWEST_ROWS]:
+            notes.append(
+                f"Val has under {FEWEST_ROWS} labelled rows of {some(thin)}, too few to judge them by."
+            )
+        preferred = [name for name, method in self.methods.items() if method.preferred]
+        recommendation = validation.recommend(predictions, current, seeds, preferred)
+        return replace(results, recommendation=recommendation, notes=(*results.notes, *notes))
+
+
+def _distinct(methods: Iterable[Method]) -> list[Method]:
+    by_name: dict[str, Method] = {}
+    for method in methods:
+        if by_name.setdefault(method.name, method) != method:
+            raise EmbedkitError(
+                f"Two different methods are named {method.name!r}. Give each its own name with `method.named(NAME)`."
+            )
+    return list(by_name.values())
+
+
+def with_attributes(features: Features, names: Sequence[str]) -> Features:
+    names = [names] if isinstance(names, str) else names
+    known = features.rows.attributes
+    for name in names:
+        if not known:
+            raise EmbedkitError(
+                f"The cache has no attributes. Repeat `extract` with --attribute {name}; no row is computed again."
+            )
+        require_choice("attribute", name, known)
+    return replace(
+        features, rows=replace(features.rows, attributes={name: known[name] for name in names or known})
+    )
+
+
+def configured(methods: Sequence[Method], settings: Mapping[str, Any]) -> list[Method]:
+    keys = [key for method in methods for name in method.settings for key in (name, f"{method.name}.{name}")]
+    for key in settings:
+        require_choice("setting", key, dict.fromkeys(keys))
+    return [
+        method.using(
+            **{
+                name: settings[key]
+                for name in method.settings
+                for key in (name, f"{method.name}.{name}")
+                if key in settings
+            }
+        )
+        for method in methods
+    ]
+
+
+def _require_test_rows(cache: Cache, features: Features) -> None:
+    if not features.rows.labels.known[features.rows.in_split("test")].any():
+        raise EmbedkitError(
+            f"{cache.path} has no labelled test row to score. Mark some rows as test, or remove the split column "
+            "to have a split made, and repeat `extract`; no row is computed again."
+        )

@@ -1,0 +1,158 @@
+"""`report`: results as one page, with examples from the data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from embedkit.core.groups import groups_of
+from embedkit.core.head import softmax, stacked_logits
+from embedkit.core.sampling import highest_first
+from embedkit.data.manifest import Data, Manifest
+from embedkit.errors import EmbedkitError
+from embedkit.files import write_text
+from embedkit.progress import log
+from embedkit.report.html import Gallery, GalleryItem, Section, contrasted, report_page
+from embedkit.report.pages import require_own_page
+from embedkit.selection.evaluation import Result
+from embedkit.store.cache import Cache
+from embedkit.store.results import Results, read_results
+from embedkit.store.sources import StaleResults, cache_of, find_examples, find_manifest
+
+GALLERY_SIZE = 8
+MOST_INFERRED_GROUPS = 6
+
+
+def write_report(
+    results: str | Path | Results | Sequence[str | Path | Results],
+    output: str | Path = "report.html",
+    *,
+    examples: bool = True,
+    cache: str | Path | None = None,
+    data: str | Path | Data | None = None,
+) -> Path:
+    """Write the verdict and its evidence as one self-contained page.
+
+    Args:
+        results: One or more folders that `probe` wrote, or what it returned.
+        output: The page.
+        examples: Show the pictures, texts and ids of single rows. Only these need the cache and the data.
+        cache: The results' cache, if it has moved.
+        data: The cache's manifest or folder, if it has moved.
+
+    Returns:
+        The page's path.
+
+    Raises:
+        EmbedkitError: If the labels have changed since `probe` ran, or `output` is not a page of embedkit's.
+    """
+    output, sources = Path(output), [results] if isinstance(results, str | Path | Results) else results
+    if cache and len(sources) > 1:
+        raise EmbedkitError("--cache goes with one results folder. Report on them one at a time.")
+    require_own_page(output)
+    chapters = []
+    for source in sources:
+        found = source if isinstance(source, Results) else read_results(source)
+        name = Path(found.cache["path"]).stem if isinstance(source, Results) else Path(source).resolve().name
+        chapters.append(
+            _illustrated(name, found, cache, data)
+            if examples
+            else Section(name, found, (), "Examples are left out.")
+        )
+    write_text(output, report_page(chapters))
+    return output
+
+
+def _illustrated(
+    name: str, results: Results, cache: str | Path | None, data: str | Path | Data | None
+) -> Section:
+    try:
+        opened = cache_of(results, cache)
+        manifest = find_manifest(opened, data)
+        if manifest is None:
+            return Section(name, results, (), "There are no examples, because the data names no inputs.")
+        builder = _GalleryBuilder(results, opened, manifest)
+        galleries = [gallery for gallery in (*builder.mistakes(), *builder.inferred()) if gallery.exhibits]
+    except EmbedkitError as error:
+        if cache or data or isinstance(error, StaleResults):
+            raise
+        log.warning("The report has no examples. %s", error)
+        return Section(
+            name, results, (), "There are no examples, because the cache or the data has moved or changed."
+        )
+    remark = (
+        f"{builder.lost} examples are left out: their inputs are gone or have changed."
+        if builder.lost
+        else ""
+    )
+    if remark:
+        log.warning("%s --data can name the original data.", remark)
+    return Section(name, results, galleries, remark)
+
+
+@dataclass(eq=False)
+class _GalleryBuilder:
+    """Picks the rows that the report shows."""
+
+    results: Results
+    cache: Cache
+    manifest: Manifest
+    lost: int = 0  # rows that it picked, but whose inputs it could not vouch for
+
+    def mistakes(self) -> Iterator[Gallery]:
+        """For each head on show, its surest mistakes in its own worst group."""
+        runs, classes = contrasted(self.results), self.results.classes
+        for place, run in enumerate(runs):
+            worst = run.test.worst_group
+            rows, truth = self._test_rows(worst.name)
+            logits = stacked_logits([run.head, runs[-1].head], self.cache.values, rows)
+            said, said_last = logits.argmax(axis=2)
+            wrong = np.flatnonzero(said != truth)
+            sureness, mended = softmax(logits[0]).max(axis=1), said_last == truth
+            shown = wrong[highest_first(sureness[wrong])][:GALLERY_SIZE]
+            about = f"It gets {len(wrong):,} of these {len(rows):,} test rows wrong; here are its surest mistakes."
+            if place < len(runs) - 1:
+                about += (
+                    f" {runs[-1].method} gets {mended[wrong].sum():,} of the {len(wrong):,} right, marked ✓."
+                )
+            captions = {
+                rows[at]: (f"said {classes[said[at]]}, {sureness[at]:.0%}", mended[at]) for at in shown
+            }
+            yield Gallery(f"Where {run.method} fails most: {worst.name}", about, self._exhibits(captions))
+
+    def inferred(self) -> Iterator[Gallery]:
+        """By class, the rows that a method took for a minority without being told any attribute."""
+        runs: list[Result] = [*reversed(contrasted(self.results)), *self.results.results]
+        run = next((run for run in runs if run.inferred), None)
+        if run is None or run.inferred is None:
+            return
+        known = self.cache.about.rows
+        places = {name: row for row, name in enumerate(known.ids)}
+        rows = np.array([places[name] for name in run.inferred])
+        rows = rows[known.labels.known[rows]]
+        codes = known.labels.codes[rows]
+        for code in list(dict.fromkeys(codes))[:MOST_INFERRED_GROUPS]:
+            own, label = rows[codes == code], known.classes[code]
+            others = np.setdiff1d(np.flatnonzero(known.labels.codes == code), [*own, *known.in_split("test")])
+            about = (
+                f"{run.method} took {len(own):,} rows of this class for a minority. That is a guess from features "
+                "and classes, and may hold wrong labels too. What sets the clearest of them apart from the "
+                "others may be the shortcut."
+            )
+            captions = dict.fromkeys(own[:GALLERY_SIZE], ("inferred minority", False))
+            contrast = others[:: max(1, len(others) // GALLERY_SIZE)][:GALLERY_SIZE]
+            captions |= dict.fromkeys(contrast, ("one of the others", False))
+            yield Gallery(f"A minority of {label}", about, self._exhibits(captions), inferred=True)
+
+    def _test_rows(self, group: str) -> tuple[np.ndarray, int]:
+        """A group's test rows, and their class."""
+        known = self.cache.about.rows
+        groups = groups_of(known if self.results.grouped_by else replace(known, attributes={}))
+        index, test = groups.names.index(group), known.in_split("test")
+        return test[(groups.members[:, test] == index).any(axis=0)], groups.classes[index]
+
+    def _exhibits(self, captions: dict[int, tuple[str, bool]]) -> list[GalleryItem]:
+        found = find_examples(self.cache, self.manifest, list(captions))
+        self.lost += len(captions) - len(found)
+        return [GalleryItem(example, *captions[row]) for row, example in found.items()]

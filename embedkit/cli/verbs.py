@@ -1,0 +1,259 @@
+"""The commands. Each calls its function of the `embedkit` package, and prints what that returns."""
+
+import json as json_module
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from typer import Exit
+
+import embedkit
+from embedkit.cli.parsing import Verb
+from embedkit.errors import EmbedkitError
+
+Options = dict[str, Any]
+
+GATE_FAILED = 3  # an error exits with 1, and a wrong option with 2
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Replace the control characters by which a class name could drive the terminal.
+
+    Args:
+        text: What is to be printed.
+    """
+    return CONTROL.sub("\ufffd", text)
+
+
+def _show(view: Any) -> None:
+    from rich.console import Console
+    from rich.segment import Segments
+
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    console.print(
+        Segments(part._replace(text=printable(part.text)) for part in console.render(view)), crop=False
+    )
+
+
+def _show_json(document: Any) -> None:
+    print(json_module.dumps(document, indent=1, default=str))
+
+
+def _demo(options: Options) -> None:
+    from embedkit.report.console import results_view
+
+    _show(results_view(embedkit.demo(**options)))
+    _show(f"The data, run, cache and results are in {options['output']}.")
+
+
+def _inspect(options: Options, json: bool = False) -> None:
+    """Print the counts.
+
+    Args:
+        options: Those of `inspect`.
+        json: Print one JSON document instead of tables.
+    """
+    from embedkit.report.console import inspection_view
+
+    facts = embedkit.inspect(**options)
+    return _show_json(facts) if json else _show(inspection_view(facts))
+
+
+def _train(options: Options) -> None:
+    embedkit.train(**options)
+    _show(f"{options['output']}: finished. Give it to `embedkit extract` as the --backbone.")
+
+
+def _show_cache(cache: Any) -> None:
+    _show(f"{cache.path}: {len(cache.about.rows):,} rows × {cache.about.width:,} features")
+
+
+def _probe(
+    options: Options, output: str | None = None, fail_under: float | None = None, json: bool = False
+) -> None:
+    """Probe one cache or compare several, then apply the gate.
+
+    Args:
+        options: Those of `compare`.
+        output: The results folder. By default results/NAME, or with --method results/NAME-METHOD.
+        fail_under: Exit with 3 unless test shows this accuracy on every group, as in 0.8.
+        json: Print one JSON document instead of tables.
+    """
+    from embedkit.report.console import comparison_view, results_view
+    from embedkit.store.results import require_replaceable
+
+    if fail_under is not None and not 0 <= fail_under <= 1:
+        raise EmbedkitError(f"--fail-under takes a fraction from 0 to 1, as in 0.8, not {fail_under:g}.")
+    caches, named = list(map(Path, options.pop("caches"))), list(dict.fromkeys(options.get("methods", ())))
+    several = len(caches) > 1
+    if not output:  # a quick look at one method must not replace the results of a whole comparison
+        output = str(Path("results", "-".join(named if several else [caches[0].stem, *named])))
+        for cache in caches:
+            require_replaceable(Path(output, cache.stem if several else ""), cache)
+    found: Any
+    if several:
+        found = embedkit.compare(caches, output=output, **options)
+        view, gated = (
+            comparison_view(found),
+            [part for name, part in found.results.items() if found.best in (name, None)],
+        )
+    else:
+        found = embedkit.probe(caches[0], output=output, **options)
+        view, gated = results_view(found), [found]
+    if json:
+        _show_json(found.to_dict())
+    else:
+        _show(view)
+        _show(f"Heads and results are in {output}.")
+    if fail_under is not None and (failures := [why for part in gated for why in part.failures(fail_under)]):
+        print(printable("\n".join(f"Failed: {failure}" for failure in failures[:2])), file=sys.stderr)
+        raise Exit(GATE_FAILED)
+
+
+def _annotate(options: Options) -> None:
+    asked = embedkit.annotate(**options)
+    files = [word for name in [*options.get("labels", ()), str(asked.table)] for word in ("--labels", name)]
+    page = (
+        f"Open {asked.page} in a browser and save its answers as {asked.table}, or fill"
+        if asked.page
+        else "Fill"
+    )
+    _show(
+        f"Picked the {len(asked.ids):,} unlabelled rows where {asked.picked_by} most disagrees with the model."
+    )
+    _show(f"{page} in the column 'label' of {asked.table}. Then run:")
+    _show(f"  embedkit probe {shlex.join([options['cache'], *files])}")
+
+
+def _export(options: Options) -> None:
+    done = embedkit.export(**options)
+    result = done.result
+    _show(
+        f"{options['output']}: a {done.library} model with the head of {result.method}, seed {result.seed}. Test "
+        f"accuracy: {result.test.worst_group_accuracy:.1%} on the worst group, {result.test.mean_accuracy:.1%} on "
+        f"average.\nLoaded again, it predicts as the cache does on {done.agreed} of {done.checked} raw inputs. "
+        "Its README.md shows how to load it."
+    )
+
+
+def _predict(options: Options) -> None:
+    found = embedkit.predict(**options)
+    _show(f"{options['output']}: {len(found.ids) - len(found.unreadable):,} predictions")
+
+
+def _download(options: Options) -> None:
+    data = f"{options['benchmark']}:{embedkit.download(**options)}"
+    print(f"Ready. Check it with: embedkit inspect {shlex.quote(data)}")
+
+
+def _reproduce(options: Options, json: bool = False) -> None:
+    """Print the table, or the dry run.
+
+    Args:
+        options: Those of `reproduce`.
+        json: Print a dry run as one JSON document.
+    """
+    from embedkit.papers.dry_run import dry_run_view
+    from embedkit.papers.tables import reproduction_view
+
+    if json and not options["dry_run"]:
+        raise EmbedkitError("--json goes with --dry-run. A real run writes its figures to a CSV file.")
+    found = embedkit.reproduce(**options)
+    if options["dry_run"]:
+        return _show_json(found) if json else _show(dry_run_view(found))
+    _show(reproduction_view(found))
+    _show(f"Wrote {', '.join(map(str, found.files))}.")
+    if found.failures:
+        raise Exit(1)
+
+
+def _list(options: Options, json: bool = False) -> None:
+    """Print a list.
+
+    Args:
+        options: Those of `list_catalog`.
+        json: Print one JSON document instead of a table.
+    """
+    from embedkit.report.console import catalog_view
+
+    entries = embedkit.list_catalog(**options)
+    return _show_json(entries) if json else _show(catalog_view(entries))
+
+
+_ABOUT_LABELS = (
+    "attributes",
+    "label_column",
+    "split_column",
+    "split_seed",
+    "allow_overlap",
+    "subject",
+    "held_out",
+)
+
+VERBS = {
+    "demo": Verb("Train, extract and repair, on built-in data with a shortcut.", "demo", _demo),
+    "inspect": Verb("Count the groups of a data set or a cache.", "inspect", _inspect, ["source"], "source"),
+    "train": Verb(
+        "Fine-tune a backbone by ERM, keeping early checkpoints.", "train", _train, ["data"], "data"
+    ),
+    "extract": Verb(
+        "Run a backbone once and cache its features.",
+        "extract",
+        lambda options: _show_cache(embedkit.extract(**options)),
+        ["data"],
+        "data",
+        omit=("table", "layer", "threads"),
+    ),
+    "import": Verb(
+        "Make a cache from features that were computed elsewhere.",
+        "import_features",
+        lambda options: _show_cache(embedkit.import_features(**options)),
+        ["features", "data"],
+        "data",
+    ),
+    "probe": Verb(
+        "Audit a model by group, compare methods, and recommend one.",
+        "compare",
+        _probe,
+        ["caches"],
+        lists=["labels"],
+    ),
+    "annotate": Verb(
+        "Ask for the few labels that help most.", "annotate", _annotate, ["cache"], lists=["labels"]
+    ),
+    "report": Verb(
+        "Write the verdict and its evidence as one page.",
+        "write_report",
+        lambda options: _show(f"The report is {embedkit.write_report(**options)}."),
+        ["results"],
+    ),
+    "export": Verb(
+        "Write the model with its new head, in its own library's format.", "export", _export, ["results"]
+    ),
+    "predict": Verb(
+        "Classify new pictures or texts.",
+        "predict",
+        _predict,
+        ["model", "data"],
+        "data",
+        _ABOUT_LABELS,
+        ["output"],
+    ),
+    "download": Verb(
+        "Fetch a benchmark, or learn which files to put where.", "download", _download, ["benchmark"]
+    ),
+    "reproduce": Verb(
+        "Make a table or figure of the papers.",
+        "reproduce",
+        _reproduce,
+        ["recipe"],
+        "reading",
+        lists=["data"],
+    ),
+    "list": Verb("List backbones, benchmarks, methods or recipes.", "list_catalog", _list, ["what"]),
+}

@@ -1,0 +1,192 @@
+"""Fetching a file resumably and with the right checksum, and unpacking archives."""
+
+import hashlib
+import math
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from glob import escape
+from http import HTTPStatus
+from http.client import HTTPException
+from pathlib import Path, PureWindowsPath
+from stat import S_ISLNK
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from embedkit import __version__
+from embedkit.catalog.benchmarks import Download
+from embedkit.digests import fingerprint
+from embedkit.errors import EmbedkitError, some
+from embedkit.files import remove
+from embedkit.progress import log, progress
+
+MEBIBYTE = 1 << 20
+TIMEOUT_SECONDS = 60
+ATTEMPTS = 5  # at one source, as long as each brings more of the file
+
+
+class _Failed(Exception):
+    """This attempt did not bring the file. Faults of the disk are not of this kind: no source mends them."""
+
+
+def checksum(path: Path, algorithm: str) -> str:
+    """As the catalog writes it. `git-blob` is the id that git gives the file."""
+    digest = (
+        hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
+        if algorithm == "git-blob"
+        else hashlib.new(algorithm, usedforsecurity=False)
+    )
+    with path.open("rb") as file:
+        return f"{algorithm}:{hashlib.file_digest(file, lambda: digest).hexdigest()}"
+
+
+def is_intact(path: Path, download: Download) -> bool:
+    found = checksum(path, download.checksum.partition(":")[0])
+    if found == download.mirror_checksum:
+        log.warning("%s is a mirror's copy, whose bytes differ from the original's.", download.file)
+    return found in (download.checksum, download.mirror_checksum)
+
+
+def fetch(download: Download, path: Path) -> dict[str, str]:
+    """Bring the file to `path`. If no source has it, returns why each failed, and keeps what may be resumed."""
+    failures = {}
+    for url in download.sources:
+        log.info("Fetching %s", url)
+        # A part for each source, so that one's error page never overwrites another's progress.
+        part = path.with_name(f".{path.name}.{fingerprint(url)[:8]}.part")
+        try:
+            _complete(part, url, download)
+        except _Failed as failure:
+            log.info("That failed: %s.", failure)
+            failures[url] = str(failure)
+            continue
+        part.replace(path)
+        for other in path.parent.glob(f".{escape(path.name)}.*.part"):
+            other.unlink()
+        return {}
+    return failures
+
+
+def _complete(part: Path, url: str, download: Download) -> None:
+    if _size(part) and is_intact(part, download):
+        return
+    for attempts_left in reversed(range(ATTEMPTS)):
+        before = _size(part)
+        try:
+            resumed = _transfer(part, url, download)
+        except _Failed:
+            if not attempts_left or _size(part) <= before:
+                raise
+            continue
+        if is_intact(part, download):
+            return
+        part.unlink()
+        if not resumed:  # otherwise the fault may lie in the old part
+            break
+    raise _Failed("it sent a file with another checksum")
+
+
+def _size(part: Path) -> int:
+    return part.stat().st_size if part.exists() else 0
+
+
+def _transfer(part: Path, url: str, download: Download) -> bool:
+    """Write what the source has into `part`. Returns whether the bytes that were there were kept."""
+    start = _size(part)
+    with _network():
+        response = _request(url, start, download.size)
+    if response is None:
+        return True
+    start = start if response.status == 206 else 0
+    expected = math.ceil((response.length or (download.size or 0) - start) / MEBIBYTE)
+    with (
+        response,
+        part.open("ab" if start else "wb") as file,
+        progress(download.file, expected, "MiB") as advance,
+    ):
+        # An answer that is longer than the file is not the file, and its checksum will say so.
+        while file.tell() <= (download.size or math.inf):
+            with _network():
+                chunk = response.read(MEBIBYTE)
+            if not chunk and response.length:
+                raise _Failed("the connection closed early")
+            if not chunk:
+                break
+            file.write(chunk)
+            advance(1)
+    return start > 0
+
+
+def _request(url: str, start: int, size: int | None) -> Any:
+    """Ask for the bytes from `start` on. Returns None if there are none.
+
+    Some servers take only a range that has an end, and some take none, so each form is tried in turn.
+    """
+    ends = ["", *([size - 1] if size and size > start else [])] if start else []
+    for wanted in [*({"Range": f"bytes={start}-{end}"} for end in ends), {}]:
+        request = Request(url, headers={"User-Agent": f"embedkit/{__version__}", **wanted})
+        try:
+            return urlopen(request, timeout=TIMEOUT_SECONDS)
+        except HTTPError as error:
+            error.close()
+            if wanted and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                break
+            if not wanted or error.code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_IMPLEMENTED):
+                raise
+    return None
+
+
+@contextmanager
+def _network() -> Iterator[None]:
+    try:
+        yield
+    except HTTPError as error:
+        raise _Failed(f"HTTP {error.code}") from error
+    except (OSError, HTTPException) as error:
+        raise _Failed(str(getattr(error, "reason", error))) from error
+
+
+def unpack(archive: Path, wanted: Collection[str], folder: Path) -> None:
+    """Put the files or folders named `wanted`, from any depth, into `folder`. Each appears whole or not at all."""
+    staging = folder / f".{archive.name}.unpacking"
+    remove(staging)
+    try:
+        _extract_all(archive, staging)
+        paths = [path for path in staging.rglob("*") if path.name in wanted and "__MACOSX" not in path.parts]
+        found = {path.name: path for path in sorted(paths, key=lambda path: -len(path.parts))}
+        if absent := [name for name in wanted if name not in found]:
+            raise EmbedkitError(f"{archive} does not hold {some(absent)}. Fetch the archive from its makers.")
+        for name, path in found.items():
+            path.replace(folder / name)
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise EmbedkitError(
+            f"{archive} is damaged or unsafe ({error}), so nothing was unpacked. Delete it, and run this again."
+        ) from None
+    finally:
+        remove(staging)
+
+
+def _extract_all(archive: Path, folder: Path) -> None:
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            _require_plain(
+                {entry.filename: S_ISLNK(entry.external_attr >> 16) for entry in zipped.infolist()}
+            )
+            return zipped.extractall(folder)
+    if not hasattr(tarfile, "data_filter"):
+        raise EmbedkitError(
+            f"Unpacking {archive} safely needs Python 3.11.4. Unpack it into its folder yourself."
+        )
+    with tarfile.open(archive) as opened:
+        _require_plain({entry.name: entry.issym() or entry.islnk() for entry in opened})
+        return opened.extractall(folder, filter="data")
+
+
+def _require_plain(links: Mapping[str, bool]) -> None:
+    """The libraries would keep some links and rewrite some paths. No benchmark has either."""
+    for name, is_link in links.items():
+        if is_link or (path := PureWindowsPath(name)).anchor or ".." in path.parts:
+            raise tarfile.TarError(f"{name!r} is a link or lies outside its folder")

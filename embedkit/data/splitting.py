@@ -1,0 +1,148 @@
+"""Giving a manifest's rows their clusters and their split, so that no row is scored by a model that saw it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from embedkit.core.copies import Blocks, find_clusters, merged
+from embedkit.core.rows import MISSING, SPLITS, Rows
+from embedkit.core.splits import ROLES, SHARES, make_partition, make_splits, split_keys
+from embedkit.data.manifest import Manifest
+from embedkit.digests import arrays_digest, find, fingerprint
+from embedkit.errors import EmbedkitError
+from embedkit.progress import log
+
+TRAIN, TEST = SPLITS.index("train"), SPLITS.index("test")
+
+
+@dataclass(frozen=True, eq=False)
+class KnownRows:
+    """Rows that a model or an earlier cache has placed already. They are recognised by content."""
+
+    digests: np.ndarray
+    splits: np.ndarray
+    roles: np.ndarray | None = None  # as `Partition.roles` gives them; set where a model has seen the rows
+    model: str = ""
+    seed: int = 1  # halves the val rows that are new
+
+    def look_up(self, digests: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """For each digest its entry of `values`, or `MISSING`. Among copies, one that trained the model counts."""
+        if np.array_equal(digests, self.digests):
+            return values
+        order = np.argsort(self.splits if self.roles is None else self.roles != 0, kind="stable")
+        return np.append(values[order], MISSING)[find(digests, self.digests[order])]
+
+    def trained(self, digests: np.ndarray) -> np.ndarray:
+        assert self.roles is not None
+        return find(digests, self.digests[self.roles == ROLES.index("erm")]) >= 0
+
+    def roles_of(self, rows: Rows, digests: np.ndarray) -> np.ndarray:
+        """The roles that the model fixed, and fresh ones for rows that are new to it."""
+        assert self.roles is not None
+        fresh, test = make_partition(rows, self.seed).roles(len(rows)), ROLES.index("test")
+        before = np.where(find(digests, self.digests) >= 0, self.look_up(digests, self.roles), test)
+        if moved := int(np.sum(self.trained(digests) & (self.look_up(digests, self.splits) != rows.splits))):
+            log.warning(
+                "%d rows outside train have trained %s; they stay out of the pool.", moved, self.model
+            )
+        return np.where((fresh == test) | (before == test), fresh, before).astype(np.int8)
+
+
+def require_no_overlap(manifest: Manifest, digests: np.ndarray, seen: KnownRows | None = None) -> None:
+    """Refuse a given split in which a test input also occurs outside test, or is one that the model has seen."""
+    if manifest.split_seed is not None or manifest.allow_overlap:
+        return
+    rows = manifest.rows
+    test, others = rows.in_split("test"), np.flatnonzero(rows.splits != TEST)
+    if manifest.kind:
+        test = test[[not manifest.kind.is_blank(manifest.inputs[row]) for row in test]]
+    twins = find(digests[test], digests[others])
+    if len(leaks := np.flatnonzero(twins >= 0)):
+        twin = others[twins[leaks[0]]]
+        raise EmbedkitError(
+            f"{manifest.where(test[leaks[0]])}: this test input is also in {SPLITS[rows.splits[twin]]}, row "
+            f"{manifest.row_numbers[twin]}, which flatters the scores ({len(leaks):,} such rows in all). "
+            "Keep each input in one split, or accept them with --allow-overlap."
+        )
+    if seen and len(leaks := test[seen.trained(digests[test])]):
+        raise EmbedkitError(
+            f"{manifest.where(leaks[0])}: this test input trained {seen.model} ({len(leaks):,} such rows in all). "
+            "Move them out of test, or accept them with --allow-overlap."
+        )
+
+
+def require_known_training_rows(manifest: Manifest, model: str) -> None:
+    """For a model that was trained elsewhere: a made split would score it on its own training rows."""
+    if manifest.split_seed is not None and not manifest.held_out:
+        raise EmbedkitError(
+            f"{manifest.source} has no split column, so it is not known which rows trained {model}, and it would "
+            "score too well on those. Add a column 'split' that marks them as train and the others as val or test. "
+            "If the model saw none of these rows, add --held-out."
+        )
+
+
+def placed(
+    manifest: Manifest,
+    digests: np.ndarray,
+    features: Callable[[], Blocks] | None = None,
+    known: KnownRows | None = None,
+    shares: tuple[float, ...] = SHARES,
+) -> Rows:
+    """The manifest's rows with their clusters, and with a split if they had none.
+
+    Args:
+        manifest: The rows.
+        digests: Of each row's content.
+        features: Returns the rows' features. Without them, only exact copies and subjects form clusters.
+        known: Rows that keep the split that they had.
+        shares: The chance of train, val and test in a made split.
+    """
+    rows, subjects, made = manifest.rows, manifest.subjects, manifest.split_seed is not None
+    groupings = [digests]
+    if subjects:
+        groupings.append(np.where(subjects.known, subjects.codes, -1 - np.arange(len(rows))))
+    if features:
+        labels = rows.hide_labels(rows.in_split("test")).labels.codes
+        clusters = find_clusters(features, labels, groupings)
+    else:
+        clusters = merged(len(rows), groupings)
+    if not made:
+        return replace(rows, clusters=clusters)
+    keys = split_keys(digests.tolist())
+    if subjects:
+        keys[subjects.known] = split_keys(map(str.encode, subjects.names))[subjects.codes[subjects.known]]
+    previous = known.look_up(digests, known.splits) if known else None
+    assert manifest.split_seed is not None
+    splits = make_splits(keys, clusters, rows.labels.known, manifest.split_seed, shares, previous)
+    return replace(rows, splits=splits, clusters=clusters)
+
+
+def announce_split(manifest: Manifest, rows: Rows) -> None:
+    if manifest.split_seed is not None:
+        counts = ", ".join(f"{len(rows.in_split(name)):,} {name}" for name in SPLITS)
+        subjects = "" if manifest.subjects else " If rows share a patient, video or author, give --subject."
+        log.warning(
+            "%s has no split column, so a split was made: %s. Copies and near-copies stay together.%s",
+            manifest.source,
+            counts,
+            subjects,
+        )
+
+
+def split_record(
+    manifest: Manifest, data: Mapping[str, Any], shares: tuple[float, ...] = SHARES
+) -> dict[str, Any]:
+    """What a cache's provenance says about a made split. `data` is the cache's description of its `Data`."""
+    made = {"seed": manifest.split_seed, "shares": list(shares), "subject": data["subject"]}
+    return {"split_seed": manifest.split_seed, "split": None if manifest.split_seed is None else made}
+
+
+def rows_digest(manifest: Manifest, digests: np.ndarray) -> str:
+    """Of all that `placed` reads in the manifest, and of the attributes."""
+    rows = manifest.rows
+    columns = [rows.labels, *rows.attributes.values(), *filter(None, [manifest.subjects])]
+    arrays = {"digests": digests, "splits": rows.splits, **{str(i): c.codes for i, c in enumerate(columns)}}
+    names = [rows.ids.tolist(), list(rows.attributes), [column.names for column in columns]]
+    return fingerprint(arrays_digest(arrays), names)

@@ -1,0 +1,282 @@
+"""Reading tables as people save them, and writing ones that are safe to open in a spreadsheet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+from embedkit.errors import EmbedkitError, some
+from embedkit.files import atomic_write
+
+SEPARATORS = ",\t;|"
+HEADER_WITHIN = 30  # rows
+LONGEST_CELL = 10_000_000  # characters
+
+Records = Iterable[tuple[int, Sequence[Any]]]  # a row number as the user sees it, and the cells
+
+# Text that already starts with apostrophes gets one more, so that `unguard` can always take one off.
+FORMULA = r"(?![+-]\d+(?:\.\d+)?\Z)'*(?:\s*[=+\-@]|[\t\r])"
+_needs_guard = re.compile(FORMULA).match
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    header: tuple[str, ...]
+    columns: dict[str, list[str]]  # those of the wanted columns that exist, under the names asked for
+    row_numbers: Sequence[int]
+
+    def where(self, index: int) -> str:
+        return f"{self.source}, row {self.row_numbers[index]}"
+
+    def require(self, name: str, hint: str) -> list[str]:
+        if name not in self.columns:
+            found = some(map(repr, self.header), 15)
+            raise EmbedkitError(f"{self.source} has no column {name!r}; its columns are {found}. {hint}")
+        return self.columns[name]
+
+
+def plain_name(name: Any) -> str:
+    """A column name without its letter case, stray spaces or choice of word separator."""
+    return re.sub(r"[\s_-]+", "_", _text(name).replace("\ufeff", "").strip().casefold())
+
+
+def read_table(source: Any, wanted: Collection[str], encoding: str = "utf-8") -> Table:
+    """Read the `wanted` columns of a CSV, TSV, JSON Lines, Parquet or .xlsx file, or a pandas or Arrow table."""
+    if not isinstance(source, str | Path):
+        return _from_frame(source, "the table", wanted)
+    path = Path(source)
+    if not path.is_file():
+        raise EmbedkitError(f"There is no file {path}. Check the path.")
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        return _read_parquet(path, wanted)
+    if suffix in (".xlsx", ".xlsm"):
+        return _read_workbook(path, wanted)
+    try:
+        text = path.read_bytes().decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        row = error.object[: error.start].count(b"\n") + 1
+        raise EmbedkitError(
+            f"{path}, row {row}: this is not {encoding} text. Save it as UTF-8, or name its encoding, "
+            "as in --encoding cp1252."
+        ) from None
+    except LookupError:
+        raise EmbedkitError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _read_json_lines(path, text, wanted)
+    return _collect(str(path), _delimited(path, text, wanted), wanted)
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, str):
+        return cell
+    if cell is None or cell != cell:
+        return ""
+    # Spreadsheets and pandas hold whole numbers as floats.
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+
+
+def _likeness(cells: Sequence[Any], wanted: Collection[str]) -> tuple[int, int]:
+    """How much a row looks like the header."""
+    names = {plain_name(cell) for cell in cells} - {""}
+    matches = len(names & {plain_name(name) for name in wanted})
+    return matches, len(names) if matches else min(len(names), 2)
+
+
+def _places(source: str, header: Sequence[Any], wanted: Collection[str]) -> dict[str, int]:
+    places = {}
+    for name in wanted:
+        found = [index for index, cell in enumerate(header) if plain_name(cell) == plain_name(name)]
+        if len(found) > 1:
+            raise EmbedkitError(f"{source} has {len(found)} columns named {name!r}. Rename all but one.")
+        if found:
+            places[name] = found[0]
+    return places
+
+
+def _collect(source: str, records: Records, wanted: Collection[str]) -> Table:
+    filled = ((number, cells) for number, cells in records if any(_text(cell).strip() for cell in cells))
+    top = list(islice(filled, HEADER_WITHIN))
+    if not top:
+        raise EmbedkitError(f"{source} is empty. It needs a header and a row for each example.")
+    start = max(range(len(top)), key=lambda index: _likeness(top[index][1], wanted)[0])
+    header = top[start][1]
+    places = _places(source, header, wanted)
+    columns: dict[str, list[str]] = {name: [] for name in places}
+    numbers = []
+    for number, cells in chain(top[start + 1 :], filled) if places else ():
+        if cells == header:  # files joined end to end repeat it
+            continue
+        if any(_text(cell).strip() for cell in cells[len(header) :]):
+            raise EmbedkitError(
+                f"{source}, row {number}: {len(cells)} cells under a header of {len(header)}. "
+                "Put quotes around a cell that contains the separator."
+            )
+        numbers.append(number)
+        for name, place in places.items():
+            columns[name].append(_text(cells[place]) if place < len(cells) else "")
+    return Table(source, tuple(_text(cell).strip() for cell in header), columns, numbers)
+
+
+def _delimited(path: Path, text: str, wanted: Collection[str]) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    top = [line for line in text[:100_000].splitlines() if line.strip()][:HEADER_WITHIN] or [""]
+
+    def likeness(guess: tuple[str, str]) -> tuple[int, int]:
+        return _likeness(next(csv.reader([guess[0]], delimiter=guess[1], skipinitialspace=True), []), wanted)
+
+    header, separator = max(((line, mark) for line in top for mark in SEPARATORS), key=likeness)
+    quoted = _quoted(path, text, separator, spaced=f"{separator} " in header)
+    if separator != "\t" or '"' not in text:
+        return quoted
+    # Many TSV files never quote. If each line is one whole row, a quote that spans lines is just text.
+    lines = [
+        (number, line.rstrip("\r").split("\t"))
+        for number, line in enumerate(text.split("\n"), 1)
+        if "\t" in line
+    ]
+    try:
+        records = list(quoted)
+    except EmbedkitError:
+        if any(len(cells) != header.count("\t") + 1 for _, cells in lines):
+            raise
+        return lines
+    whole = all(len(cells) == header.count("\t") + 1 for _, cells in lines)
+    return lines if whole and sum(len(cells) > 1 for _, cells in records) < len(lines) else records
+
+
+def _quoted(path: Path, text: str, separator: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), encoding="utf-8", newline="")
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
+    number = 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        hint = (
+            f"A cell holds at most {LONGEST_CELL:,} characters; shorten it, or close its quote."
+            if "limit" in str(error)
+            else 'Close the quote, and write a quote inside a quoted cell twice ("").'
+        )
+        raise EmbedkitError(f"{path}, row {number}: the row cannot be read ({error}). {hint}") from None
+
+
+def _read_json_lines(path: Path, text: str, wanted: Collection[str]) -> Table:
+    header: dict[str, None] = {}
+    columns: dict[str, list[str]] = {name: [] for name in wanted}
+    places: dict[tuple[str, ...], dict[str, int]] = {}
+    numbers = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line, parse_int=str, parse_float=str)
+            keys, cells = tuple(record.keys()), list(record.values())
+        except (ValueError, AttributeError):
+            raise EmbedkitError(
+                f"{path}, row {number}: not a JSON object. Write one whole object per line."
+            ) from None
+        if keys not in places:
+            places[keys] = _places(f"{path}, row {number},", keys, wanted)
+            header |= dict.fromkeys(keys)
+        numbers.append(number)
+        for name, column in columns.items():
+            column.append(_text(cells[places[keys][name]]) if name in places[keys] else "")
+    found = {name: columns[name] for name in wanted if any(name in place for place in places.values())}
+    return Table(str(path), tuple(header), found, numbers)
+
+
+def _read_workbook(path: Path, wanted: Collection[str]) -> Table:
+    from openpyxl import load_workbook
+
+    try:
+        book = load_workbook(path, read_only=True, data_only=True)
+    except (BadZipFile, KeyError) as error:
+        raise EmbedkitError(
+            f"{path} is not a readable workbook ({error}). Save it again, or as CSV."
+        ) from None
+
+    def likeness(sheet: Any) -> int:
+        return max((_likeness(row, wanted)[0] for row in islice(sheet.values, HEADER_WITHIN)), default=0)
+
+    try:
+        best = max(map(likeness, book.worksheets))
+        sheets = [sheet for sheet in book.worksheets if likeness(sheet) == best]
+        if best and len(sheets) > 1:
+            titles = some(repr(sheet.title) for sheet in sheets)
+            raise EmbedkitError(
+                f"{path}: the sheets {titles} each look like the table. Keep it on one sheet."
+            )
+        return _collect(str(path), enumerate(sheets[0].values, 1), wanted)
+    finally:
+        book.close()
+
+
+def _read_parquet(path: Path, wanted: Collection[str]) -> Table:
+    import pyarrow.parquet as pq
+
+    try:
+        file = pq.ParquetFile(path)
+        header = file.schema_arrow.names
+        return _from_columns(
+            str(path),
+            header,
+            file.metadata.num_rows,
+            lambda at: file.read([header[at]])[0].to_pylist(),
+            wanted,
+        )
+    except (ValueError, OSError) as error:
+        if isinstance(error, EmbedkitError):
+            raise
+        raise EmbedkitError(f"{path} is not a readable Parquet file ({error}). Write it again.") from None
+
+
+def _from_frame(frame: Any, source: str, wanted: Collection[str]) -> Table:
+    if hasattr(frame, "iloc"):
+        return _from_columns(
+            source,
+            list(frame.columns),
+            len(frame),
+            lambda at: frame.iloc[:, at].astype(object).where(frame.iloc[:, at].notna(), None).tolist(),
+            wanted,
+        )
+    import pyarrow as pa
+
+    try:
+        table = pa.table(frame)
+    except (TypeError, ValueError) as error:
+        raise EmbedkitError(f"Cannot read a {type(frame).__name__} as a table: {error}") from None
+    return _from_columns(source, table.column_names, len(table), lambda at: table[at].to_pylist(), wanted)
+
+
+def _from_columns(
+    source: str, header: Sequence[Any], size: int, column: Callable[[int], list[Any]], wanted: Collection[str]
+) -> Table:
+    columns = {name: list(map(_text, column(at))) for name, at in _places(source, header, wanted).items()}
+    return Table(source, tuple(map(str, header)), columns, range(1, size + 1))
+
+
+def guard(cell: Any) -> Any:
+    """Text that a spreadsheet would run, behind an apostrophe. Other cells, the text `-1` too, are unchanged."""
+    return f"'{cell}" if isinstance(cell, str) and _needs_guard(cell) else cell
+
+
+def unguard(cell: str) -> str:
+    """The inverse of `guard`."""
+    return cell[1:] if cell.startswith("'") and _needs_guard(cell[1:]) else cell
+
+
+def write_csv(
+    path: str | Path, header: Sequence[str], rows: Iterable[Iterable[Any]], encoding: str = "utf-8"
+) -> None:
+    """Write `rows` as they come. `path` changes only once all are there."""
+    with atomic_write(Path(path)) as temporary, temporary.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file).writerows(map(guard, row) for row in chain([header], rows))

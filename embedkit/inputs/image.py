@@ -1,0 +1,293 @@
+"""Picture files: decoding them as a person sees them, and preparing them for a model."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import xxhash
+from PIL import Image, ImageOps
+
+from embedkit.config import BackboneSpec
+from embedkit.core.threads import prefetch, row_slices
+from embedkit.digests import DIGEST, file_digest, value_digests
+from embedkit.errors import EmbedkitError
+from embedkit.inputs.base import Batch, Example, Faults, InputKind, Transform, Unreadable
+
+T = TypeVar("T")
+
+SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|jp2|png|webp|avif|tiff?|bmp|gif|p[pg]m|heic)", re.IGNORECASE)
+FILES_PER_JOB, READERS = 128, 4
+# On a CPU, a batch whose activations stay in the cache is far faster than a large one.
+PIXELS_PER_THREAD, MOST_PER_BATCH = 4 * 224 * 224, 512
+MOST_PIXELS = 250_000_000
+# Named one by one, because Pillow would hand an EPS file to Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+
+CROP_AREA, CROP_ASPECT = (0.7, 1.0), (3 / 4, 4 / 3)
+
+
+def open_picture(path: str, at_least: int | None = None) -> Image.Image:
+    """Upright 8-bit RGB, on white where transparent. A large JPEG may be decoded at `at_least` pixels a side."""
+    try:
+        with _opened(on_disk(path)) as picture:
+            if picture.width * picture.height > MOST_PIXELS:
+                raise Unreadable(f"over the limit of {MOST_PIXELS:,} pixels; scale it down")
+            if at_least:
+                picture.draft(None, (at_least, at_least))
+            picture.load()
+            ImageOps.exif_transpose(picture, in_place=True)
+            return _as_rgb(picture)
+    except Image.DecompressionBombError:  # the TIFF and GIF readers apply Pillow's limit themselves
+        raise Unreadable("over Pillow's limit on pixels; scale it down") from None
+    except Image.UnidentifiedImageError:
+        raise Unreadable("not a picture in a known format") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
+
+
+def _opened(path: str | Path) -> Image.Image:
+    """`Image.open` without its limit on pixels, which belongs to the whole process and is lower than ours."""
+    Image.init()
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - building a Path costs as much as this read
+        start = file.read(16)
+    for read, accepts in (Image.OPEN[name] for name in FORMATS if name in Image.OPEN):
+        if accepts and accepts(start) is True:
+            with suppress(SyntaxError):  # how a plugin turns a file down
+                return read(path, None)  # type: ignore[arg-type]
+    raise Image.UnidentifiedImageError
+
+
+def has_picture_header(path: Path) -> bool:
+    try:
+        _opened(path).close()
+    except Image.UnidentifiedImageError:
+        return False
+    except Image.DecompressionBombError:
+        pass  # a picture all the same, which `open_picture` will refuse by name
+    return True
+
+
+def _as_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        picture = _as_8_bits(picture)
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def _as_8_bits(picture: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips. 16-bit values have a fixed white; others take the smallest usual one."""
+    values = np.nan_to_num(np.asarray(picture, np.float32), posinf=0).clip(min=0)
+    whites = (65535,) if picture.mode.startswith("I;16") else (1, 255, 65535)
+    white = next((white for white in whites if values.max() <= white), values.max())
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+
+
+class Pictures(InputKind):
+    """An input is the path of a picture file."""
+
+    name = "picture"
+    columns = ("path",)
+    options = ("image_size", "resize", "squash", "interpolation", "mean", "std")
+    training: ClassVar = {"epochs": 10, "optimizer": "sgd", "schedule": "cosine"}
+    hub_task = "image-classification"
+    folder_weight = 2.0  # so that a caption beside each picture does not make a data set of texts
+
+    def parse(
+        self, cells: Sequence[list[str]], root: Path, where: Callable[[int], str]
+    ) -> tuple[list[str], list[str]]:
+        paths = [cell.strip().replace("\\", "/") for cell in cells[0]]
+        if "" in paths:
+            raise EmbedkitError(
+                f"{where(paths.index(''))}: the path is empty. Fill it in, or delete the row."
+            )
+        return [
+            path if path.startswith("/") or path[1:3] == ":/" else f"{root}/{path}" for path in paths
+        ], paths
+
+    def owns_file(self, path: Path) -> bool:
+        """By its extension, so that a damaged picture is reported later; by its content if it has none."""
+        return bool(SUFFIX.fullmatch(path.suffix)) if path.suffix else has_picture_header(path)
+
+    def digests(self, inputs: Sequence[str]) -> tuple[np.ndarray, Faults]:
+        faults = {}
+
+        def digest(row: int) -> bytes:
+            try:
+                return file_digest(on_disk(inputs[row]))
+            except OSError as error:
+                faults[row] = error.strerror or str(error)
+                return xxhash.xxh3_128_digest(f"unreadable row {row}".encode())
+
+        return np.array(_for_each_file(digest, len(inputs)), DIGEST), faults
+
+    def table_digests(self, inputs: Sequence[str], ids: Sequence[str]) -> np.ndarray:
+        return value_digests(ids)
+
+    def missing(self, inputs: Sequence[str]) -> Faults:
+        absent = (row for row, path in enumerate(inputs) if not Path(on_disk(path)).is_file())
+        return dict.fromkeys(absent, "No such file or directory")
+
+    def undecodable(self, inputs: Sequence[str]) -> Faults:
+        def fault(row: int) -> str | None:
+            try:
+                open_picture(inputs[row], at_least=8)
+            except Unreadable as error:
+                return str(error)
+            return None
+
+        return {row: why for row, why in enumerate(_for_each_file(fault, len(inputs))) if why}
+
+    def preview(self, name: str, value: str) -> Example:
+        return Example(name, path=value)
+
+    def in_words(self, described: Mapping[str, Any]) -> str | None:
+        if "crop" not in described:
+            return None
+        resize, crop = ("×".join(map(str, described[name])) for name in ("resize", "crop"))
+        resized = (
+            f"resize to {resize}" if described["squash"] else f"shorter side to {min(described['resize'])}"
+        )
+        mean, std = (",".join(f"{value:.3g}" for value in described[name]) for name in ("mean", "std"))
+        return f"upright RGB on white, {resized} ({described['interpolation']}), crop {crop}, mean {mean}, std {std}"
+
+
+PICTURE = Pictures()
+
+
+def _for_each_file(work: Callable[[int], T], count: int) -> list[T]:
+    jobs = (range(count)[part] for part in row_slices(count, FILES_PER_JOB))
+    return [
+        result
+        for results in prefetch(lambda rows: list(map(work, rows)), jobs, READERS)
+        for result in results
+    ]
+
+
+@dataclass(frozen=True)
+class ImageTransform(Transform):
+    """Resize, crop the centre, normalise. Sizes are (height, width)."""
+
+    kind: ClassVar = PICTURE
+
+    resize: tuple[int, int]
+    crop: tuple[int, int]
+    squash: bool  # resize to exactly `resize`, instead of covering it at the picture's aspect ratio
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    floor_crop: bool = False  # transformers rounds an odd margin down; torchvision to even
+
+    def overridden(self, spec: BackboneSpec) -> "ImageTransform":
+        crop = (spec.image_size,) * 2 if spec.image_size else self.crop
+        in_step = (self.resize[0] * crop[0] // self.crop[0], self.resize[1] * crop[1] // self.crop[1])
+        resize = (spec.resize, spec.resize) if spec.resize else in_step
+        if resize[0] < crop[0] or resize[1] < crop[1]:
+            raise EmbedkitError(
+                f"--resize {resize[0]} is less than the crop of {crop[0]}. Lower --image-size too."
+            )
+        return replace(
+            self,
+            resize=resize,
+            crop=crop,
+            squash=self.squash if spec.squash is None else spec.squash,
+            interpolation=spec.interpolation or self.interpolation,
+            mean=tuple(spec.mean or self.mean),
+            std=tuple(spec.std or self.std),
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def fit(self, picture: Image.Image) -> np.ndarray:
+        """Height × width × 3 bytes."""
+        height, width = self.resize
+        if not self.squash:
+            if picture.width * height >= picture.height * width:
+                width = int(height * picture.width / picture.height)
+            else:
+                height = int(width * picture.height / picture.width)
+        rounded: Callable[[float], int] = int if self.floor_crop else round
+        top, left = rounded((height - self.crop[0]) / 2), rounded((width - self.crop[1]) / 2)
+        box = (left, top, left + self.crop[1], top + self.crop[0])
+        if height * width > 16 * self.crop[0] * self.crop[1]:  # a thin strip would grow without bound
+            scales = (picture.width / width, picture.height / height) * 2
+            source: Any = tuple(edge * scale for edge, scale in zip(box, scales, strict=True))
+            return np.asarray(picture.resize(self.crop[::-1], self._filter, source))
+        return np.asarray(picture.resize((width, height), self._filter).crop(box))
+
+    def load(self, values: Sequence[str], quick: bool = False) -> tuple[list[np.ndarray], Faults]:
+        """With `quick`, a large JPEG is decoded at reduced scale, but at least at twice the size needed."""
+        pictures, faults = [], {}
+        for place, path in enumerate(values):
+            try:
+                pictures.append(self.fit(open_picture(path, 2 * max(self.resize) if quick else None)))
+            except Unreadable as error:
+                faults[place] = str(error)
+        return pictures, faults
+
+    def load_for_training(
+        self, values: Sequence[str], augment: str | None, random: Callable[[int], np.random.Generator]
+    ) -> list[np.ndarray]:
+        if augment == "none":
+            return [self.fit(open_picture(path)) for path in values]
+        return [
+            self.read_augmented(path, augment == "crop-flip", random(at)) for at, path in enumerate(values)
+        ]
+
+    def read_augmented(self, path: str, flip: bool, rng: np.random.Generator) -> np.ndarray:
+        """A random crop of 70–100% of the area at an aspect of 3/4 to 4/3, mirrored half of the time."""
+        picture = open_picture(path, 2 * max(self.resize))
+        areas = rng.uniform(*CROP_AREA, 10) * picture.width * picture.height
+        aspects = np.exp(rng.uniform(np.log(CROP_ASPECT[0]), np.log(CROP_ASPECT[1]), 10))
+        fitting = (
+            (w, h) for w, h in zip((areas * aspects) ** 0.5, (areas / aspects) ** 0.5, strict=True)
+            if w <= picture.width and h <= picture.height
+        )  # fmt: skip
+        largest = (
+            min(picture.width, picture.height * CROP_ASPECT[1]),
+            min(picture.height, picture.width / CROP_ASPECT[0]),
+        )
+        width, height = next(fitting, largest)
+        left, top = rng.uniform(0, picture.width - width), rng.uniform(0, picture.height - height)
+        box = (left, top, min(left + width, picture.width), min(top + height, picture.height))
+        pixels = np.asarray(picture.resize(self.crop[::-1], self._filter, box))
+        return pixels[:, ::-1] if flip and rng.random() < 0.5 else pixels
+
+    def collate(self, loaded: Sequence[np.ndarray]) -> Batch:
+        import torch
+
+        return {"pixels": torch.from_numpy(np.stack(loaded))}
+
+    def constants(self) -> Mapping[str, Any]:
+        import torch
+
+        return {"mean": torch.tensor(self.mean) * 255, "std": torch.tensor(self.std) * 255}
+
+    def model_inputs(self, batch: Batch, constants: Mapping[str, Any], dtype: Any) -> Batch:
+        """Pictures travel as bytes, and are normalised on the device."""
+        pixels = ((batch["pixels"] - constants["mean"]) / constants["std"]).to(dtype)
+        return {"pixel_values": pixels.permute(0, 3, 1, 2)}  # which is channels-last already
+
+    def placeholder(self) -> np.ndarray:
+        return np.full((*self.crop, 3), 128, np.uint8)
+
+    def rows_per_batch(self, scale: int) -> int:
+        return min(max(1, scale * PIXELS_PER_THREAD // (self.crop[0] * self.crop[1])), MOST_PER_BATCH)
+
+    @property
+    def _filter(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
+
+def on_disk(path: str) -> str:
+    """`path` in the spelling of accents that the disk has, since macOS and the others differ."""
+    if path.isascii():
+        return path
+    spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+    return next((spelling for spelling in spellings if Path(spelling).exists()), path)

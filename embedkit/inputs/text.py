@@ -1,0 +1,146 @@
+"""Texts and pairs of texts."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from embedkit.config import BackboneSpec
+from embedkit.core.threads import prefetch, row_slices
+from embedkit.digests import fingerprint
+from embedkit.errors import EmbedkitError
+from embedkit.inputs.base import Batch, Batching, Example, Faults, InputKind, LoadedBatch, Transform
+
+# A tokenizer needs memory for the whole text, and what lies this far out is cut off anyway.
+CHARACTERS_PER_TOKEN = 100
+TEXT_WINDOW = 16_384
+
+
+TOKENS_PER_THREAD = 512
+TRAINING_PIECE_ROWS = 8
+
+
+class Texts(InputKind):
+    """An input is a tuple of one or two strings."""
+
+    name = "text"
+    columns = ("text", "text_pair")
+    options = ("max_length",)
+    training: ClassVar = {"epochs": 3, "optimizer": "adamw", "schedule": "linear"}
+    hub_task = "text-classification"
+
+    def parse(
+        self, cells: Sequence[list[str]], root: Path, where: Callable[[int], str]
+    ) -> tuple[list[tuple[str, ...]], None]:
+        parts = cells if any(cells[-1]) else cells[:1]
+        return list(
+            zip(*([cell.replace("\r\n", "\n") for cell in part] for part in parts), strict=True)
+        ), None
+
+    def owns_file(self, path: Path) -> bool:
+        return path.suffix.lower() == ".txt"
+
+    def cell_for_file(self, root: Path, name: str, encoding: str) -> str:
+        try:
+            return (root / name).read_text(encoding).removeprefix("\ufeff")
+        except UnicodeDecodeError:
+            raise EmbedkitError(
+                f"{root / name} is not {encoding} text. Save it as UTF-8, or give --encoding."
+            ) from None
+
+    def is_blank(self, value: tuple[str, ...]) -> bool:
+        return not any(value)
+
+    def is_pair(self, value: tuple[str, ...]) -> bool:
+        return len(value) == 2
+
+    def preview(self, name: str, value: tuple[str, ...]) -> Example:
+        return Example(name, texts=value)
+
+    def in_words(self, described: Mapping[str, Any]) -> str | None:
+        return f"up to {described['max_length']} tokens" if "max_length" in described else None
+
+
+TEXT = Texts()
+
+
+@dataclass(frozen=True)
+class TextTransform(Transform):
+    kind: ClassVar = TEXT
+    fixed_shape: ClassVar = False
+
+    tokenizer: Any
+    max_length: int
+
+    def overridden(self, spec: BackboneSpec) -> "TextTransform":
+        return replace(self, max_length=spec.max_length or self.max_length)
+
+    def describe(self) -> dict[str, Any]:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        self.encode([("",)])  # the tokenizer's description includes the settings of its last call
+        rules = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
+        return {
+            "max_length": self.max_length,
+            "tokenizer": fingerprint(rules, self.tokenizer.truncation_side),
+        }
+
+    def encode(self, texts: Sequence[tuple[str, ...]], spare: int = 0) -> list[dict[str, list[int]]]:
+        longest = self.max_length * CHARACTERS_PER_TOKEN
+        kept = slice(-longest, None) if self.tokenizer.truncation_side == "left" else slice(longest)
+        parts = [[text[kept] for text in part] for part in zip(*texts, strict=True)]
+        encoded = self.tokenizer(
+            *parts, truncation=True, max_length=self.max_length + spare, return_attention_mask=True
+        )
+        return [dict(zip(encoded.keys(), row, strict=True)) for row in zip(*encoded.values(), strict=True)]
+
+    def load(self, values: Sequence[tuple[str, ...]], quick: bool = False) -> tuple[list[Any], Faults]:
+        return self.encode(values), {}
+
+    def batches(self, inputs: Sequence[Any], wanted: np.ndarray, batching: Batching) -> Iterator[LoadedBatch]:
+        """Batches of like length, so that hardly any padding is computed."""
+        windows = [part for part in row_slices(len(inputs), TEXT_WINDOW) if wanted[part].any()]
+        for window, encoded in zip(
+            windows, prefetch(lambda part: self.encode(inputs[part]), windows, 1), strict=True
+        ):
+            lengths = np.array([max(1, len(row["input_ids"])) for row in encoded])
+            order = np.argsort(-lengths, kind="stable")
+            while len(order):
+                size = batching.rows or max(1, batching.scale * TOKENS_PER_THREAD // lengths[order[0]])
+                rows, order = order[:size], order[size:]
+                if len(rows := rows[wanted[window.start + rows]]):
+                    tensors = batching.stage(self.collate([encoded[row] for row in rows]))
+                    yield LoadedBatch(window.start + rows, tensors, {})
+
+    def training_pieces(self, loaded: Sequence[Any]) -> list[np.ndarray]:
+        """Pieces of like length give the same gradient with far less padding."""
+        order = np.argsort([len(row["input_ids"]) for row in loaded], kind="stable")
+        return np.array_split(order, -(-len(order) // TRAINING_PIECE_ROWS))
+
+    def loader_threads(self, available: int) -> int:
+        return 1  # a tokenizer keeps the settings of its last call, and has threads of its own
+
+    def truncation(self, inputs: Sequence[tuple[str, ...]]) -> tuple[int, str]:
+        room = self.max_length - self.tokenizer.num_special_tokens_to_add(pair=True) - 2
+        long = [parts for parts in inputs if sum(len(part.encode()) for part in parts) > room]
+        windows = (
+            self.encode(long[at : at + TEXT_WINDOW], spare=1) for at in range(0, len(long), TEXT_WINDOW)
+        )
+        count = sum(len(row["input_ids"]) > self.max_length for window in windows for row in window)
+        return count, f"{count} of {len(inputs)} texts are cut to {self.max_length} tokens"
+
+    def collate(self, loaded: Sequence[dict[str, list[int]]]) -> Batch:
+        """Pad on the right, which leaves every real token's position as it is."""
+        import torch
+
+        longest = max(1, *(len(row["input_ids"]) for row in loaded))
+        batch = {}
+        for name in loaded[0]:
+            values = np.full(
+                (len(loaded), longest), self.tokenizer.pad_token_id if name == "input_ids" else 0, np.int64
+            )
+            for line, row in zip(values, loaded, strict=True):
+                line[: len(row[name])] = row[name]
+            batch[name] = torch.from_numpy(values)
+        return batch

@@ -1,0 +1,1 @@
+"""The methods. Each turns a `Task` into a `Fit`; `catalog.methods` lists them by name."""

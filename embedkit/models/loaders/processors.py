@@ -1,0 +1,93 @@
+"""transformers' image processors and tokenizers, as embedkit's steps."""
+
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from embedkit.config import BackboneSpec
+from embedkit.errors import EmbedkitError
+from embedkit.inputs.image import ImageTransform
+from embedkit.inputs.text import TextTransform
+
+USUAL_LENGTH, UNSTATED_LENGTH = 512, 1_000_000
+CONVNEXT_SQUASHES_FROM = 384
+
+
+def text_transform(name: str, config: Any, declared_length: int | None, spec: BackboneSpec) -> TextTransform:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        name, trust_remote_code=False, padding_side="right"
+    )
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise EmbedkitError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # RoBERTa and its kin spend two positions on padding.
+    most = getattr(config, "max_position_embeddings", UNSTATED_LENGTH)
+    most -= 2 if most % 8 == 2 else 0
+    stated = tokenizer.model_max_length if tokenizer.model_max_length < UNSTATED_LENGTH else USUAL_LENGTH
+    transform = TextTransform(tokenizer, min(declared_length or stated, most)).overridden(spec)
+    if not tokenizer.num_special_tokens_to_add(pair=True) < transform.max_length <= most:
+        raise EmbedkitError(
+            f"{name} cannot read {transform.max_length} tokens. Choose a --max-length from 8 to {most}."
+        )
+    return transform
+
+
+def image_transform(processor: Any, spec: BackboneSpec) -> ImageTransform:
+    transform = _read(processor)
+    if not spec.resize and not _agree(transform, processor):
+        raise EmbedkitError(
+            f"{spec.name} prepares pictures in a way that embedkit cannot repeat ({type(processor).__name__}). "
+            "State the preprocessing with --resize, --image-size, --mean and --std."
+        )
+    return transform.overridden(spec)
+
+
+def as_processor(transform: ImageTransform, own: Any) -> Any:
+    """The model's own processor if it does the same, or else a general one that does."""
+    if _read(own) == transform:
+        return own
+    height, width = transform.resize
+    return transformers.BitImageProcessor(
+        size={"height": height, "width": width} if transform.squash else {"shortest_edge": height},
+        crop_size={"height": transform.crop[0], "width": transform.crop[1]},
+        resample=Image.Resampling[transform.interpolation.upper()],
+        image_mean=list(transform.mean),
+        image_std=list(transform.std),
+    )
+
+
+def _read(processor: Any) -> ImageTransform:
+    settings = processor.to_dict()
+    size = settings["size"]
+    edge = size.get("shortest_edge")
+    resize = crop = (edge, edge) if edge else (size["height"], size["width"])
+    squash = not edge
+    if settings.get("do_center_crop"):
+        crop = (settings["crop_size"]["height"], settings["crop_size"]["width"])
+    elif edge and settings.get("crop_pct"):
+        squash = edge >= CONVNEXT_SQUASHES_FROM
+        resize = crop if squash else (int(edge / settings["crop_pct"]),) * 2
+    mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
+    interpolation = Image.Resampling(int(settings["resample"])).name.lower()
+    return ImageTransform(resize, crop, squash, interpolation, _three(mean), _three(std), floor_crop=True)
+
+
+def _three(values: Any) -> tuple[float, ...]:
+    return tuple(np.broadcast_to(values, 3).astype(float).tolist())
+
+
+def _agree(transform: ImageTransform, processor: Any) -> bool:
+    """Whether both make the same of a test card, up to rounding."""
+    y, x = np.mgrid[:301, :402]
+    card = Image.fromarray(
+        (127 + 120 * np.sin(np.stack([x / 9, y / 7, (x + y) / 11], axis=-1))).astype(np.uint8)
+    )
+    theirs = processor(card, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).numpy()
+    ours = transform.fit(card)
+    return (
+        ours.shape == theirs.shape
+        and np.abs((theirs * transform.std + transform.mean) * 255 - ours).mean() < 1
+    )

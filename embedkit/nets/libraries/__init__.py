@@ -1,1 +1,0 @@
-"""One module per model library. Each has `load` and `save`."""

@@ -1,0 +1,1 @@
+"""Reproducing the tables and figures of LaBonte et al. and Mehta et al."""

@@ -1,0 +1,80 @@
+"""Figures and verdicts in words, the same in the terminal, the report and the model card."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from embedkit.core.metrics import GroupScore
+from embedkit.selection.bootstrap import Change
+from embedkit.selection.cross_validation import Recommendation
+from embedkit.selection.evaluation import Result
+
+
+def percent(values: Sequence[float | None]) -> str:
+    """The mean in percent, with the deviation if they differ."""
+    known = [100 * value for value in values if value is not None]
+    if not known:
+        return "–"
+    return f"{fmean(known):.1f}" + (f" ± {stdev(known):3.1f}" if len(set(known)) > 1 else "")
+
+
+def over_seeds(runs: Sequence[Result]) -> list[GroupScore]:
+    """Each group's mean test accuracy, and the mean of its intervals."""
+    return [
+        GroupScore(
+            same[0].name,
+            same[0].count,
+            fmean(group.accuracy for group in same),
+            (fmean(group.interval[0] for group in same), fmean(group.interval[1] for group in same)),
+        )
+        for same in zip(*(run.test.groups for run in runs), strict=True)
+    ]
+
+
+def summary_cells(runs: Sequence[Result]) -> list[str]:
+    """Worst-group, mean and train-weighted accuracy, then the class and attribute labels used."""
+    return [
+        percent([run.test.worst_group_accuracy for run in runs]),
+        percent([run.test.mean_accuracy for run in runs]),
+        percent([run.test.train_weighted_accuracy for run in runs]),
+        *(f"{max(run.labels_used[kind] for run in runs):,}" for kind in ("class", "attribute")),
+    ]
+
+
+def headline(found: Recommendation) -> str:
+    if found.reliable:
+        where = "" if found.grouped_by else " in the worst class"
+        return f"Use {found.method}: a reliable gain over {found.current}{where}."
+    if set(found.guessing) == set(found.candidates):
+        return f"No gain: on val, no head does better than guessing. Keep {found.current}."
+    if found.challenger in found.guessing:
+        return f"No reliable gain: keep {found.current}. On val, no other head does better than guessing."
+    if found.worst_group_accuracy.difference > 0:
+        return f"No reliable gain over {found.current}: {found.challenger} is ahead, but that may be chance."
+    return f"No reliable gain: keep {found.current}."
+
+
+def changes(found: Recommendation) -> dict[str, Change]:
+    named = {
+        f"worst-{'group' if found.grouped_by else 'class'} accuracy": found.worst_group_accuracy,
+        "mean accuracy": found.mean_accuracy,
+        "train-weighted accuracy": found.train_weighted_accuracy,
+        "calibration error": found.calibration_error,
+    }
+    return {name: change for name, change in named.items() if change}
+
+
+def points(fraction: float) -> str:
+    return f"{round(100 * fraction, 1) + 0.0:+.1f}".replace("-", "−")
+
+
+def span(change: Change) -> str:
+    return " to ".join(map(points, change.interval or ()))
+
+
+def basis(found: Recommendation) -> str:
+    words = f"Judged on {found.rows:,} val rows, out of fold; no test row had a say."
+    if (others := len(found.candidates) - 1) > 1:
+        words += f" The gain's interval allows for picking the best of {others}."
+    if not found.grouped_by:
+        words += " Too few val rows have an attribute, so a gain in a hidden minority cannot be seen here."
+    return words

@@ -1,0 +1,1 @@
+"""Scoring heads, comparing them on val, and recommending one."""

@@ -1,0 +1,151 @@
+"""Running a method, and scoring the one head that it chose."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from embedkit.core.groups import by_class, groups_of
+from embedkit.core.head import Head, stacked_predictions
+from embedkit.core.metrics import GroupScore, Scores, group_scores, wilson_interval
+from embedkit.core.objective import Objective
+from embedkit.core.splits import Partition
+from embedkit.core.task import Features, Fit, Method, NotApplicable, make_task
+
+FEWEST_UNGROUPED = 10
+
+
+@dataclass(frozen=True)
+class Picked:
+    """The rows that a selective method fitted on. Their groups are looked up afterwards, for the record."""
+
+    ids: tuple[str, ...]
+    groups: Mapping[str, int]
+    accuracy: float
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    method: str
+    seed: int
+    settings: Mapping[str, Any]
+    labels_used: Mapping[str, int]
+    test: Scores
+    head: Head
+    picked: Picked | None = None
+    inferred: tuple[str, ...] | None = None  # ids of the rows that the method took for a minority
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but the head, as plain values."""
+        return {
+            "method": self.method,
+            "seed": self.seed,
+            "settings": dict(self.settings),
+            "labels_used": dict(self.labels_used),
+            "test": asdict(self.test),
+            "picked": asdict(self.picked) if self.picked else None,
+            "inferred": self.inferred,
+            "notes": self.notes,
+        }
+
+
+def run_method(
+    method: Method,
+    features: Features,
+    partition: Partition,
+    seed: int,
+    device: str = "cpu",
+    choose_by: str = "auto",
+) -> Result:
+    task = make_task(method, features, partition, seed, device, choose_by)
+    try:
+        fit = method.run(task)
+    except NotApplicable as error:
+        raise NotApplicable(f"{method.name} cannot run: {error}") from None
+    inferred = None if fit.inferred is None else tuple(features.rows.ids[fit.inferred])
+    test = evaluate(fit.head, features, partition.test, partition.erm, fitted_rows(features, partition))
+    notes = tuple(dict.fromkeys(task.notes))
+    return Result(
+        method.name,
+        seed,
+        fit.settings,
+        task.labels.used(),
+        test,
+        fit.head,
+        _picked(fit, features),
+        inferred,
+        notes,
+    )
+
+
+def fitted_rows(features: Features, partition: Partition) -> np.ndarray:
+    """The rows that the backbone or any head may have learnt from."""
+    held_out = partition.held_out
+    return np.union1d(partition.erm, held_out[features.rows.labels.known[held_out]])
+
+
+def correct(head: Head, features: Features, rows: np.ndarray) -> np.ndarray:
+    return stacked_predictions([head], features.values, rows)[0] == features.rows.labels.codes[rows]
+
+
+def evaluate(
+    head: Head, features: Features, rows: np.ndarray, train: np.ndarray, fitted: np.ndarray | None = None
+) -> Scores:
+    """Score the labelled ones of `rows`. `fitted` are the rows that the head or its backbone may have seen."""
+    known = features.rows
+    rows = rows[known.labels.known[rows]]
+    objective, hits = Objective.for_reporting(known.take(rows)), correct(head, features, rows)
+    scores = objective.score(hits, known.take(train))
+    checks = _without_attribute(objective, hits, scores)
+    checks += tuple(
+        _with_unreadable(g, lost) for g in scores.groups if (lost := features.unreadable.get(g.name))
+    )
+    missing = scores.missing_groups
+    if known.has_attribute.any():
+        # Test may lack groups that the other rows show, or every attribute.
+        scored = {group.name for group in scores.groups}
+        missing = tuple(dict.fromkeys([*missing, *(n for n in groups_of(known).names if n not in scored)]))
+    if fitted is not None and (copies := known.related(rows, fitted)).any():
+        checks += _without_copies(objective, hits, copies)
+    return replace(scores, missing_groups=missing, checks=checks)
+
+
+def _without_attribute(objective: Objective, hits: np.ndarray, scores: Scores) -> tuple[GroupScore, ...]:
+    """By class, the rows that are in no group, where they are enough to hide one."""
+    rows = objective.rows
+    if not objective.grouped_by:
+        return ()
+    lacking = [~rows.has_attribute]
+    lacking += [~rows.attributes[n].known for n in objective.grouped_by if len(rows.attributes[n].names) > 1]
+    loose, names = np.any(lacking, axis=0), tuple(f"{name}, without attribute" for name in rows.classes)
+    found = group_scores(hits[loose], by_class(rows.labels.codes, names, rows.clusters).take(loose))
+    fewest = min(FEWEST_UNGROUPED, *(group.count for group in scores.groups))
+    return tuple(group for group in found if group.count >= fewest)
+
+
+def _with_unreadable(group: GroupScore, lost: int) -> GroupScore:
+    count, hits = group.count + lost, round(group.accuracy * group.count)
+    name = f"{group.name}, with unreadable rows as wrong"
+    return GroupScore(name, count, hits / count, wilson_interval(hits, count))
+
+
+def _without_copies(objective: Objective, hits: np.ndarray, copies: np.ndarray) -> tuple[GroupScore, ...]:
+    """The groups that hold copies, scored on their other rows. One with no other row has a count of zero."""
+    groups = objective.groups
+    clean = {group.name: group for group in group_scores(hits[~copies], groups.take(~copies))}
+    return tuple(
+        replace(clean.get(name, GroupScore(name, 0, 0.0, (0.0, 1.0))), name=f"{name}, without copies")
+        for name, count in zip(groups.names, groups.total(copies), strict=True)
+        if count
+    )
+
+
+def _picked(fit: Fit, features: Features) -> Picked | None:
+    if fit.picked is None:
+        return None
+    groups = groups_of(features.rows.take(fit.picked))
+    counts = dict(zip(groups.names, groups.counts().tolist(), strict=True))
+    accuracy = float(correct(fit.head, features, fit.picked).mean())
+    return Picked(tuple(features.rows.ids[fit.picked]), counts, accuracy)

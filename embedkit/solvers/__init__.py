@@ -1,0 +1,1 @@
+"""Fitting linear heads to arrays."""

@@ -1,0 +1,84 @@
+"""Softmax regression for methods that reweight or relabel their rows at every step.
+
+A stack of heads is heads × outputs × columns, with one output for two classes, as `Scaling.to_weights` has it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedkit.core.threads import product, row_slices, thread_map
+from embedkit.solvers.arrays import thin_product
+
+# A piece of the rows has about this many multiplications in a product, so that a thread is worth its start.
+PIECE_WORK = 1 << 25
+FEWEST_PIECE_ROWS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """Orthonormal axes that span some rows. Descent on those rows moves along them alone, and keeps lengths."""
+
+    axes: np.ndarray | None  # None where there are so many rows that nothing is saved
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Basis":
+        return cls(np.linalg.qr(rows.T)[0] if 2 * len(rows) < rows.shape[1] else None)
+
+    def onto(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.axes is None else product(rows, self.axes)
+
+    def back(self, stack: np.ndarray) -> np.ndarray:
+        if self.axes is None:
+            return stack
+        return product(stack.reshape(-1, stack.shape[2]), self.axes.T).reshape(*stack.shape[:2], -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """The predictions of a stack of heads for some rows."""
+
+    inputs: np.ndarray  # rows × columns
+    log_probabilities: np.ndarray  # heads × classes × rows
+
+    @classmethod
+    def of(cls, stack: np.ndarray, inputs: np.ndarray) -> "Forward":
+        heads, outputs, columns = stack.shape
+        out = np.empty((heads, max(outputs, 2), len(inputs)), np.float32)
+
+        def fill(rows: slice) -> None:
+            logits = thin_product(stack.reshape(-1, columns), inputs[rows].T).reshape(heads, outputs, -1)
+            logits = np.concatenate([-logits, logits], axis=1) if outputs == 1 else logits
+            logits -= logits.max(axis=1, keepdims=True)
+            np.subtract(logits, np.log(np.exp(logits).sum(axis=1, keepdims=True)), out=out[..., rows])
+
+        thread_map(fill, _pieces(inputs, heads * outputs))
+        return cls(inputs, out)
+
+    def losses(self, labels: np.ndarray) -> np.ndarray:
+        """Cross-entropy as heads × rows."""
+        return -self.log_probabilities[:, labels, np.arange(len(labels))]
+
+    def gradient(self, labels: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
+        """Of each head's weighted sum of losses, by one class's weights. `row_weights` is heads × rows."""
+        heads, classes, _ = self.log_probabilities.shape
+        outputs = np.arange(1 if classes == 2 else 0, classes)[:, None]
+
+        def of_piece(rows: slice) -> np.ndarray:
+            residual = np.exp(self.log_probabilities[:, -len(outputs) :, rows])
+            residual -= labels[rows] == outputs
+            residual *= row_weights[:, None, rows].astype(np.float32)
+            residual *= np.abs(residual) > 1e-20  # subnormal numbers slow the product down many times over
+            return thin_product(residual.reshape(heads * len(outputs), -1), self.inputs[rows])
+
+        first, *others = thread_map(of_piece, _pieces(self.inputs, heads * len(outputs)))
+        return sum(others, first).reshape(heads, len(outputs), -1)
+
+
+def lengths(stack: np.ndarray) -> np.ndarray:
+    """Each head's norm over all its classes' weights, as heads × 1 × 1."""
+    return np.sqrt(np.einsum("hoc,hoc->h", stack, stack) * (2 if stack.shape[1] == 1 else 1))[:, None, None]
+
+
+def _pieces(inputs: np.ndarray, outputs: int) -> list[slice]:
+    return row_slices(len(inputs), max(FEWEST_PIECE_ROWS, PIECE_WORK // (outputs * inputs.shape[1])))
