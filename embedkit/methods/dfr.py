@@ -10,7 +10,7 @@ from embedkit.core.sampling import balanced_subset
 from embedkit.core.task import Fit, Task
 from embedkit.errors import require_positive
 from embedkit.solvers.l1 import fit_l1
-from embedkit.solvers.scaling import moments
+from embedkit.solvers.scaling import Scaling, standard_scaling
 
 HELD_VALUES = 1 << 26
 
@@ -46,8 +46,7 @@ class _Standardised:
 
     features: Matrix
     rows: np.ndarray
-    mean: np.ndarray
-    deviation: np.ndarray
+    scaling: Scaling
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,9 +54,7 @@ class _Standardised:
 
     def __getitem__(self, places: Any) -> np.ndarray:
         values = self.features[self.rows[places]]
-        values -= self.mean
-        values /= self.deviation
-        return values
+        return self.scaling.apply(values, values)
 
 
 def _balanced_fits(
@@ -66,10 +63,10 @@ def _balanced_fits(
     cells = task.labels.groups(rows).cells()
     subsets = [rows[balanced_subset(cells, task.random(purpose, repeat))] for repeat in range(repeats)]
     used = np.unique(np.concatenate(subsets))
-    mean, deviation = moments(task.features, used if purpose == "tune" else rows)
-    values: Matrix = _Standardised(task.features, used, mean, deviation)
+    scaling = standard_scaling(task.features, used if purpose == "tune" else rows)
+    values: Matrix = _Standardised(task.features, used, scaling)
     if len(used) * values.shape[1] <= HELD_VALUES:
         values = values[:]
     places = [np.searchsorted(used, subset) for subset in subsets]
     heads = fit_l1(values, task.labels.classes(used), task.classes, places, cs)
-    return [[head.on_raw(mean, deviation) for head in path] for path in heads]
+    return [[head.on_raw(scaling.mean, scaling.scale) for head in path] for path in heads]

@@ -51,11 +51,11 @@ class Afr:
         gammas, penalties = np.array(grid, np.float32).T[:, :, None]
         start, basis = erm_head(task), Basis.of(inputs := scaling.read(task.features, rows))
         inputs, origin = basis.onto(inputs), basis.onto(scaling.to_weights(start))[None]
-        confidence = np.exp(-Forward.of(origin, inputs).losses(labels))
+        confidence = np.exp(-Forward.of(origin, inputs, labels).losses)
         weights = softmax(np.log(balanced_weights(labels)) - gammas * confidence)
         moves, candidates = np.zeros((len(grid), *origin.shape[1:]), np.float32), []
         for step in range(1, self.steps + 1):
-            gradient = Forward.of(origin + moves, inputs).gradient(labels, weights)
+            gradient = Forward.of(origin + moves, inputs, labels).gradient(weights)
             gradient += 2 * penalties[:, None] * moves
             moves -= self.rate / np.maximum(lengths(gradient), 1) * gradient
             if step in _stops(self.steps):
@@ -99,10 +99,10 @@ class GroupDro:
         sizes = np.bincount(cells)
         log_shares, candidates = np.zeros((len(grid), len(sizes))), []
         for step in range(1, self.steps + 1):
-            forward = Forward.of(stack, inputs)
-            log_shares += etas * [np.bincount(cells, losses) / sizes for losses in forward.losses(labels)]
+            forward = Forward.of(stack, inputs, labels)
+            log_shares += etas * [np.bincount(cells, losses) / sizes for losses in forward.losses]
             weights = (softmax(log_shares) / sizes)[:, cells]
-            stack -= self.rate * (forward.gradient(labels, weights) + decays[:, None] * stack)
+            stack -= self.rate * (forward.gradient(weights) + decays[:, None] * stack)
             if step in _stops(self.steps):
                 heads = map(scaling.to_head, basis.back(stack))
                 candidates += [

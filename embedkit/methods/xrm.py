@@ -53,12 +53,11 @@ class Xrm(SgdMethod):
         owner, current = rng.integers(2, size=len(rows)), labels.copy()
         weights = (owner == np.arange(2)[:, None]) * balanced_weights(labels) * 2 * len(rows)
         for batch in draw_batches(len(rows), None, self.twin_steps, TWIN_BATCH, rng):
-            forward = Forward.of(stack, inputs[batch])
-            stack -= self.twin_rate / len(batch) * forward.gradient(current[batch], weights[:, batch])
-            held_out = forward.log_probabilities[1 - owner[batch], :, np.arange(len(batch))]
-            flips = (
-                rng.random(len(batch)) * (task.classes - 1) < task.classes * np.exp(held_out.max(axis=1)) - 1
-            )
+            forward = Forward.of(stack, inputs[batch], current[batch])
+            stack -= self.twin_rate / len(batch) * forward.gradient(weights[:, batch])
+            held_out = forward.residuals[1 - owner[batch], :, np.arange(len(batch))]
+            held_out[np.arange(len(batch)), current[batch]] += 1  # which makes them probabilities
+            flips = rng.random(len(batch)) * (task.classes - 1) < task.classes * held_out.max(axis=1) - 1
             current[batch[flips]] = held_out.argmax(axis=1)[flips]
         return [scaling.to_head(weights) for weights in stack]
 

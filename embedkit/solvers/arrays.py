@@ -57,6 +57,27 @@ def thin_product(left: Array, right: Array) -> Array:
     return left @ right
 
 
+def softmax_gradient(
+    logits: Array, is_label: Array, xp: Any = np, floor: float | None = None
+) -> tuple[Array, Array]:
+    """The gradient of the cross-entropy by the logits, which are classes × rows and lose their maximum in place.
+
+    Also returns each row's sum of exponentials. Logits under `floor` count as that, since subnormal numbers are slow.
+    """
+    logits -= xp.amax(logits, axis=-2, keepdims=True)
+    gradient = xp.exp(logits if floor is None else logits.clip(floor))
+    totals = xp.sum(gradient, axis=-2, keepdims=True)
+    gradient /= totals
+    gradient -= is_label if xp is np else xp.asarray(is_label, dtype=xp.float32)
+    return gradient, totals
+
+
+def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's loss, and its gradient by the logits. These are classes × rows, or a stack, and are changed."""
+    gradient, totals = softmax_gradient(logits, labels == np.arange(logits.shape[-2])[:, None], floor=-40)
+    return np.log(totals[..., 0, :]) - logits[..., labels, np.arange(len(labels))], gradient
+
+
 def replays(device: str) -> bool:
     return device.startswith("cuda")
 

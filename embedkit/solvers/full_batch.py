@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedkit.core.threads import product, row_slices, thread_map
-from embedkit.solvers.arrays import thin_product
+from embedkit.solvers.arrays import cross_entropy, thin_product
+from embedkit.solvers.scaling import outputs_for
 
 # A piece of the rows has about this many multiplications in a product, so that a thread is worth its start.
 PIECE_WORK = 1 << 25
@@ -36,43 +37,37 @@ class Basis:
 
 @dataclass(frozen=True, eq=False)
 class Forward:
-    """The predictions of a stack of heads for some rows."""
+    """The losses of a stack of heads on some rows."""
 
     inputs: np.ndarray  # rows × columns
-    log_probabilities: np.ndarray  # heads × classes × rows
+    losses: np.ndarray  # cross-entropy, as heads × rows
+    residuals: np.ndarray  # its gradient by the logits, as heads × classes × rows
 
     @classmethod
-    def of(cls, stack: np.ndarray, inputs: np.ndarray) -> "Forward":
+    def of(cls, stack: np.ndarray, inputs: np.ndarray, labels: np.ndarray) -> "Forward":
         heads, outputs, columns = stack.shape
-        out = np.empty((heads, max(outputs, 2), len(inputs)), np.float32)
+        losses = np.empty((heads, len(inputs)), np.float32)
+        residuals = np.empty((heads, max(outputs, 2), len(inputs)), np.float32)
 
         def fill(rows: slice) -> None:
             logits = thin_product(stack.reshape(-1, columns), inputs[rows].T).reshape(heads, outputs, -1)
             logits = np.concatenate([-logits, logits], axis=1) if outputs == 1 else logits
-            logits -= logits.max(axis=1, keepdims=True)
-            np.subtract(logits, np.log(np.exp(logits).sum(axis=1, keepdims=True)), out=out[..., rows])
+            losses[:, rows], residuals[..., rows] = cross_entropy(logits, labels[rows])
 
         thread_map(fill, _pieces(inputs, heads * outputs))
-        return cls(inputs, out)
+        return cls(inputs, losses, residuals)
 
-    def losses(self, labels: np.ndarray) -> np.ndarray:
-        """Cross-entropy as heads × rows."""
-        return -self.log_probabilities[:, labels, np.arange(len(labels))]
-
-    def gradient(self, labels: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
+    def gradient(self, row_weights: np.ndarray) -> np.ndarray:
         """Of each head's weighted sum of losses, by one class's weights. `row_weights` is heads × rows."""
-        heads, classes, _ = self.log_probabilities.shape
-        outputs = np.arange(1 if classes == 2 else 0, classes)[:, None]
+        heads, outputs = len(self.residuals), outputs_for(self.residuals.shape[1])
 
         def of_piece(rows: slice) -> np.ndarray:
-            residual = np.exp(self.log_probabilities[:, -len(outputs) :, rows])
-            residual -= labels[rows] == outputs
-            residual *= row_weights[:, None, rows].astype(np.float32)
+            residual = self.residuals[:, -outputs:, rows] * row_weights[:, None, rows].astype(np.float32)
             residual *= np.abs(residual) > 1e-20  # subnormal numbers slow the product down many times over
-            return thin_product(residual.reshape(heads * len(outputs), -1), self.inputs[rows])
+            return thin_product(residual.reshape(heads * outputs, -1), self.inputs[rows])
 
-        first, *others = thread_map(of_piece, _pieces(self.inputs, heads * len(outputs)))
-        return sum(others, first).reshape(heads, len(outputs), -1)
+        first, *others = thread_map(of_piece, _pieces(self.inputs, heads * outputs))
+        return sum(others, first).reshape(heads, outputs, -1)
 
 
 def lengths(stack: np.ndarray) -> np.ndarray:

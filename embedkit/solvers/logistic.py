@@ -12,7 +12,7 @@ import numpy as np
 from embedkit.core.head import Head, Matrix
 from embedkit.core.sampling import evenly
 from embedkit.core.threads import one_blas_thread, product, row_slices, stop_if_abandoned, thread_map
-from embedkit.solvers.arrays import thin_product
+from embedkit.solvers.arrays import cross_entropy, thin_product
 from embedkit.solvers.full_batch import Basis
 from embedkit.solvers.scaling import Scaling, outputs_for
 
@@ -71,14 +71,12 @@ class _Loss:
 
     def _residual(self, logits: np.ndarray, piece: slice) -> tuple[float, np.ndarray]:
         logits = np.vstack([0 * logits, logits]) if self.outputs == 1 else logits
-        logits -= logits.max(axis=0)
-        places = self.labels[piece], np.arange(logits.shape[1])
-        residual = np.exp(np.maximum(logits, -40))  # subnormal numbers would slow the product down
-        totals = residual.sum(axis=0)
-        residual /= totals
-        self.curvature[piece] = (1 - np.einsum("ij,ij->j", residual, residual)).clip(1e-9) / len(logits)
-        residual[places] -= 1
-        return float((np.log(totals) - logits[places]).sum(dtype=np.float64)), residual[-self.outputs :]
+        labels = self.labels[piece]
+        losses, residual = cross_entropy(logits, labels)
+        # One less the sum of the squared probabilities, in terms of the gradient.
+        spread = -np.einsum("ij,ij->j", residual, residual) - 2 * residual[labels, np.arange(len(labels))]
+        self.curvature[piece] = spread.clip(1e-9) / len(logits)
+        return float(losses.sum(dtype=np.float64)), residual[-self.outputs :]
 
     def hessian(self) -> np.ndarray:
         """For one output, from rows drawn in proportion to their curvature."""

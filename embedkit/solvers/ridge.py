@@ -8,6 +8,7 @@ import numpy as np
 from embedkit.core.head import Head
 from embedkit.core.sampling import evenly
 from embedkit.core.threads import product
+from embedkit.solvers.scaling import standard_scaling
 
 RANK = 512
 # Features keep their relative spreads, which carry information, within these multiples of the median spread.
@@ -89,21 +90,13 @@ def _clusters_by_size(clusters: np.ndarray | None) -> Iterator[np.ndarray]:
 
 
 def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    origin = values[0].copy()  # a constant feature becomes exactly zero
-    values -= origin
-    reach = np.maximum(values.max(axis=0), -values.min(axis=0))
-    reach[reach == 0] = 1
-    values /= reach  # so that no square overflows or vanishes
-    centre = values.mean(axis=0)
-    values -= centre
-    deviation = np.sqrt(np.einsum("ij,ij->j", values, values) / len(values))
-    spread, varies = deviation * reach.astype(np.float64), deviation > 0
-    factor = np.ones(len(spread), np.float32)
-    if varies.any():
-        wanted = np.clip(spread[varies] / np.median(spread[varies]), *SPREADS)
-        factor[varies] = wanted / np.linalg.norm(wanted) / deviation[varies]
-    values *= factor
-    return origin + centre * reach.astype(np.float64), reach.astype(np.float64) / factor
+    scaling = standard_scaling(values, np.arange(len(values)))
+    scale = np.array(scaling.scale)
+    if (varies := np.isfinite(scale)).any():
+        wanted = np.clip(scale[varies] / np.median(scale[varies]), *SPREADS)
+        scale[varies] /= wanted / np.linalg.norm(wanted)
+    replace(scaling, scale=scale).apply(values, values)
+    return scaling.mean, scale
 
 
 def _leading_span(values: np.ndarray, rank: int) -> np.ndarray:

@@ -17,10 +17,16 @@ class Scaling:
     """Heads are fitted on `(features - mean) / scale`."""
 
     mean: np.ndarray
-    scale: float
+    scale: np.ndarray | float  # for each feature, or one for all
+
+    def apply(self, features: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Write the scaled features into `out`, which may be `features` itself."""
+        np.subtract(features, self.mean, out=out)
+        out /= self.scale
+        return out
 
     def with_ones(self, features: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """Scaled features and a column of ones, which makes the bias one more weight."""
+        """Scaled features and a column of ones, which makes the bias one more weight. It needs one common scale."""
         out = np.empty((len(features), features.shape[1] + 1), np.float32) if out is None else out
         np.subtract(features, self.mean, out=out[..., :-1])
         if self.scale != 1:
@@ -59,16 +65,19 @@ def usual_scaling(features: Matrix, rows: np.ndarray) -> Scaling:
     return Scaling(mean, spread / USUAL_SPREAD if spread else 1.0)
 
 
-def moments(features: Matrix, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each feature's mean and deviation over `rows`; a constant feature gets a deviation of one."""
+def standard_scaling(features: Matrix, rows: np.ndarray) -> Scaling:
+    """Each feature's mean and deviation over `rows`. A constant feature gets an infinite scale, so it is unused."""
     origin = features[rows[:1]][0]  # sums about a nearby point keep their precision
 
     def sums(block: np.ndarray) -> np.ndarray:
         values = features[block]
         values -= origin
-        return np.array([values.sum(axis=0), np.einsum("ij,ij->j", values, values)], np.float64)
+        squares = np.einsum("ij,ij->j", values, values)
+        if not 1e-25 < squares.max() < 1e35:  # float32 squares overflow or vanish
+            squares = np.einsum("ij,ij->j", values, values, dtype=np.float64)
+        return np.array([values.sum(axis=0), squares], np.float64)
 
     total, squares = np.sum(thread_map(sums, blocks(rows, features.shape[1])), axis=0)
     deviation = np.sqrt(np.maximum(squares / len(rows) - (total / len(rows)) ** 2, 0))
     mean = origin + total / len(rows)
-    return mean.astype(np.float32), np.where(deviation > 0, deviation, 1).astype(np.float32)
+    return Scaling(mean.astype(np.float32), np.where(deviation > 0, deviation, np.inf).astype(np.float32))

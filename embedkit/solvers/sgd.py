@@ -12,7 +12,7 @@ import numpy as np
 
 from embedkit.core.head import Head, Matrix
 from embedkit.core.threads import row_slices, thread_map
-from embedkit.solvers.arrays import Array, Arrays, thin_product
+from embedkit.solvers.arrays import Array, Arrays, softmax_gradient, thin_product
 from embedkit.solvers.optimizers import OptimizerConfig
 from embedkit.solvers.scaling import Scaling
 
@@ -131,9 +131,7 @@ class _Solver:
                 residual = xp.tanh(logits)
                 residual -= target
             else:
-                residual = xp.exp(logits - xp.amax(logits, axis=2, keepdims=True))
-                residual /= xp.sum(residual, axis=2, keepdims=True)
-                residual -= xp.asarray(target == classes, dtype=xp.float32)
+                residual = softmax_gradient(logits, target == classes, xp)[0]
             residual *= gain[share]
             gradient = space.gradient(residual.reshape(streams, grid * outputs, -1))
             update(gradient.reshape(shape), *[number[share] for number in numbers])

@@ -6,6 +6,7 @@ import numpy as np
 
 from embedkit.core.groups import Groups
 from embedkit.core.head import Head
+from embedkit.solvers.arrays import cross_entropy
 
 PENALTY = 1e-3
 SHARPNESS = 10.0
@@ -44,7 +45,7 @@ def fit_stacking(
     starts = [0, inputs.shape[1] - classes] if many and ends_in_logits else [0]
     shared = [slice(start, start + classes) for start in starts]
     mixed = np.setdiff1d(np.arange(len(columns)), np.r_[tuple(shared)] if many else [])
-    mixed_columns, places = columns[mixed], (labels, np.arange(len(labels)))
+    mixed_columns = columns[mixed]
     counts = groups.counts()
     shares = counts / (counts + HALF_TRUST)
     shares, counts = shares / shares.sum(), np.maximum(counts, 1)
@@ -54,14 +55,9 @@ def fit_stacking(
         logits = free.astype(columns.dtype) @ mixed_columns
         for factor, part in zip(factors.tolist(), shared, strict=True):
             logits += factor * columns[part]
-        logits -= logits.max(axis=0)
-        own = logits[places]
-        residual = np.exp(np.maximum(logits, -60, out=logits), out=logits)  # subnormal numbers are slow
-        totals = residual.sum(axis=0)
-        losses = groups.total(np.log(totals) - own) / counts
+        row_losses, residual = cross_entropy(logits, labels)
+        losses = groups.total(row_losses) / counts
         pulls = shares * np.exp(sharpness * (losses - losses.max()))
-        residual /= totals
-        residual[places] -= 1
         residual *= (
             np.append(pulls / pulls.sum() / counts, 0)[groups.members].sum(axis=0).astype(columns.dtype)
         )
