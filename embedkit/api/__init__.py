@@ -1,1 +1,1 @@
-"""The verbs, as Python functions."""
+"""The Python functions behind the commands, one module per verb."""

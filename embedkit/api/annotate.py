@@ -27,9 +27,18 @@ LONGEST_CELL = 30_000  # characters; Excel spills a longer text into the next ro
 
 @dataclass(frozen=True)
 class Questions:
-    ids: tuple[str, ...]  # the most useful first
+    """The rows that `annotate` asks to have labelled, and the files that it wrote.
+
+    Attributes:
+        ids: The rows' ids, the most useful first.
+        table: The CSV file to fill in.
+        page: The labelling page. None where there are no inputs to show.
+        picked_by: What the model's predictions were compared with to rank the rows, in words.
+    """
+
+    ids: tuple[str, ...]
     table: Path
-    page: Path | None  # None where there are no inputs to show
+    page: Path | None
     picked_by: str
 
 
@@ -65,7 +74,7 @@ def annotate(
     require_positive("-n", n)
     cache = cache if isinstance(cache, Cache) else open_cache(cache)
     if Path(output).suffix.lower() not in (".csv", ".html"):
-        raise EmbedkitError(f"-o names a CSV file, as in todo.csv, not {str(output)!r}.")
+        raise EmbedkitError(f"-o must name a CSV file, such as todo.csv, not {str(output)!r}.")
     table, page = Path(output).with_suffix(".csv"), Path(output).with_suffix(".html")
     require_no_answers(table)
     require_own_page(page)
@@ -74,9 +83,9 @@ def annotate(
     ranked, source = most_useful_first(_with_current_head(cache.features, partition, seed), candidates)
     rows = ranked[:n]
     ids, examples = cache.about.rows.ids[rows], None if ids_only else _examples(cache, rows, data)
-    header, lines = _sheet(row_keys(cache, rows), examples or [Example(name) for name in ids])
+    header, lines = _csv_contents(row_keys(cache, rows), examples or [Example(name) for name in ids])
     html = examples and labelling_page(examples, cache.about.rows.classes, header, lines, table.name)
-    write_csv(table, header, lines, "utf-8-sig")  # the mark tells Excel to read, and save, UTF-8
+    write_csv(table, header, lines, "utf-8-sig")  # the byte order mark tells Excel to read, and save, UTF-8
     if html:
         write_text(page, html)
     return Questions(tuple(ids), table, page if html else None, source)
@@ -99,14 +108,14 @@ def _with_current_head(features: Features, partition: Partition, seed: int) -> T
     try:
         return replace(task, head=method.run(task).head)
     except NotApplicable as error:
-        raise EmbedkitError(f"There is no head to pick the rows with, since {error}") from None
+        raise EmbedkitError(f"Picking rows needs a head, and there is none, since {error}") from None
 
 
 def _examples(cache: Cache, rows: np.ndarray, data: str | Path | Data | None) -> list[Example] | None:
     try:
         manifest = find_manifest(cache, data)
     except EmbedkitError as error:
-        raise EmbedkitError(f"{error} --ids-only does without it.") from None
+        raise EmbedkitError(f"{error} With --ids-only, the data is not needed.") from None
     if manifest is None:
         log.warning("The cache's data names no pictures or texts, so there is no page. --data can name them.")
         return None
@@ -119,7 +128,7 @@ def _examples(cache: Cache, rows: np.ndarray, data: str | Path | Data | None) ->
     return list(found.values())
 
 
-def _sheet(keys: Sequence[str], examples: Sequence[Example]) -> tuple[list[str], list[list[str]]]:
+def _csv_contents(keys: Sequence[str], examples: Sequence[Example]) -> tuple[list[str], list[list[str]]]:
     first = examples[0]
     header = [*COLUMNS, *(["path"] if first.path else ["text", "text_pair"][: len(first.texts)])]
     return header, [

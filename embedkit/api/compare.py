@@ -83,13 +83,13 @@ def _shared_rows(probers: Mapping[str, Prober]) -> dict[str, np.ndarray]:
     ids = reduce(np.intersect1d, (own.ids for own in rows.values()))
     places = {name: np.intersect1d(own.ids, ids, return_indices=True)[1] for name, own in rows.items()}
 
-    def marks(name: str) -> list[list[str]]:
+    def labels_and_attributes(name: str) -> list[list[str]]:
         own = rows[name].take(places[name])
         return [column.values() for column in (own.labels, *own.attributes.values())]
 
     first = next(iter(probers))
     for name, prober in probers.items():
-        if marks(name) != marks(first) or 2 * len(ids) < len(rows[name]):
+        if labels_and_attributes(name) != labels_and_attributes(first) or 2 * len(ids) < len(rows[name]):
             raise EmbedkitError(
                 f"{probers[first].cache.path} and {prober.cache.path} differ in their labelled val rows or groups, "
                 "so they cannot be compared. Extract both from one manifest, or add --no-recommend."
@@ -103,19 +103,19 @@ def _comparison(
     correct: Mapping[str, Mapping[str, np.ndarray]],
     groups: Groups,
 ) -> Comparison:
-    """Each cache is represented by the head that it ships."""
+    """Pick the best cache on val. Each cache is represented by the head that `export` would write for it."""
     first, *others = results
     # Every method of the other caches takes part, so that the interval allows for the whole choice.
     entries = [(first, shipped[first]), *((name, method) for name in others for method in correct[name])]
-    hits = np.array([correct[name][method] for name, method in entries])
+    stacked = np.array([correct[name][method] for name, method in entries])
     eligible = np.array([shipped[name] == method for name, method in entries])
-    informed = beats_guessing(hits, groups)
-    eligible &= informed | (not (eligible & informed)[1:].any())
-    winner, gain = best_gain(hits, groups, stream(0, "caches"), eligible=eligible)
+    above_chance = beats_guessing(stacked, groups)
+    eligible &= above_chance | (not (eligible & above_chance)[1:].any())
+    winner, change = best_gain(stacked, groups, stream(0, "caches"), eligible=eligible)
     leaders = {
         name: (method, worst_group_accuracy(correct[name][method], groups))
         for name, method in shipped.items()
     }
     challenger = entries[winner][0]
-    best = challenger if gain.difference > 0 and informed[winner] else first
-    return Comparison(results, leaders, best, challenger, gain)
+    best = challenger if change.difference > 0 and above_chance[winner] else first
+    return Comparison(results, leaders, best, challenger, change)

@@ -1,4 +1,4 @@
-"""`demo`: the whole story, on data that needs no download."""
+"""`demo`: train, extract and probe, on data that needs no download."""
 
 from pathlib import Path
 
@@ -35,17 +35,17 @@ def demo(output: str | Path = "demo") -> Results:
     """
     folder = Path(output)
     if not (folder / "digits").exists():
-        write_digits(folder / "digits")
+        _write_digits(folder / "digits")
     data = Data(folder / "digits" / "manifest.csv", ["background"])
-    log.info("1/3 Training on round and straight digits, of which 98% stand on their class's photograph.")
+    log.info("1/3 Training on round and straight digits, 98% of them on their class's usual background.")
     train(data, BACKBONE, folder / "run", epochs=EPOCHS, image_size=SIZE, resize=SIZE, augment="crop")
     log.info("2/3 Caching the trained model's features.")
     cache = extract(data, folder / "run", folder / "features.h5")
-    log.info("3/3 Comparing its own last layer (erm) with retrained ones.")
+    log.info("3/3 Comparing the model's own last layer (erm) with retrained ones.")
     return probe(cache, output=folder / "results")
 
 
-def write_digits(folder: Path) -> Path:
+def _write_digits(folder: Path) -> Path:
     """Write the pictures and their manifest into a new folder, and return the manifest's path."""
     from sklearn.datasets import load_digits, load_sample_images
 
@@ -55,9 +55,9 @@ def write_digits(folder: Path) -> Path:
         temporary.mkdir()
         for usual, (label, members) in enumerate(CLASSES.items()):
             unused = iter(rng.permutation(np.flatnonzero(np.isin(digits.target, members))))
-            for split, (count, odd_share) in SPLITS.items():
+            for split, (count, minority_share) in SPLITS.items():
                 for place in range(count):
-                    row, background = next(unused), 1 - usual if place < count * odd_share else usual
+                    row, background = next(unused), 1 - usual if place < count * minority_share else usual
                     _picture(digits.images[row], photographs[background], rng).save(temporary / f"{row}.png")
                     lines.append(f"{row}.png,{label},{BACKGROUNDS[background]},{split}")
         (temporary / "manifest.csv").write_text("\n".join(lines) + "\n")

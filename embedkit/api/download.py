@@ -33,9 +33,9 @@ def download(benchmark: str, output: str | Path | None = None) -> Path:
         raise EmbedkitError(f"{folder} is a file. Name a folder with -o.")
     log.warning(known.terms)
     with write_lock(folder / "download"):
-        lacking = [line for item in known.downloads for line in _provide(item, folder)]
-    if lacking:
-        raise EmbedkitError(_instructions(known, folder, lacking))
+        missing = [line for item in known.downloads for line in _provide(item, folder)]
+    if missing:
+        raise EmbedkitError(_instructions(known, folder, missing))
     return folder
 
 
@@ -45,28 +45,28 @@ def _provide(item: Download, folder: Path) -> list[str]:
     packed = [name for name in item.contents if not (folder / name).exists()]
     if item.contents and not packed:
         return []
-    brought = path.exists()
-    if brought and not is_intact(path, item):
+    existed = path.exists()
+    if existed and not is_intact(path, item):
         raise EmbedkitError(
             f"{path} does not have the checksum {item.checksum}, so it is incomplete or another version. "
             "Move it away, and run this again."
         )
-    if not brought and ((failures := fetch(item, path)) or not item.sources):
-        return _wanted(item, failures)
+    if not existed and ((failures := fetch(item, path)) or not item.sources):
+        return _missing_file_lines(item, failures)
     if packed:
         log.info("Unpacking %s", path)
         unpack(path, packed, folder)
-        if not brought:
+        if not existed:
             path.unlink()
     return []
 
 
-def _wanted(item: Download, failures: Mapping[str, str]) -> list[str]:
+def _missing_file_lines(item: Download, failures: Mapping[str, str]) -> list[str]:
     size = f"{item.size:,} bytes, " if item.size else ""
     return [f"  {item.file} ({size}{item.checksum})", *(f"    {url}: {why}" for url, why in failures.items())]
 
 
-def _instructions(benchmark: Benchmark, folder: Path, lacking: list[str]) -> str:
+def _instructions(benchmark: Benchmark, folder: Path, missing: list[str]) -> str:
     lead = (
         f"{benchmark.title} could not be fetched. Run this again to resume, or get these files yourself"
         if any(item.sources for item in benchmark.downloads)
@@ -75,7 +75,7 @@ def _instructions(benchmark: Benchmark, folder: Path, lacking: list[str]) -> str
     return "\n".join(
         [
             f"{lead} (see {benchmark.homepage}):",
-            *lacking,
+            *missing,
             f"Put them into {folder.absolute()}, leaving archives packed, and run this again to check and unpack "
             f"them. A copy that you already have needs no download: name it as {benchmark.name}:DIR.",
         ]

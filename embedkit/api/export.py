@@ -38,7 +38,13 @@ EXACT_TOLERANCE, APPROXIMATE_TOLERANCE = 0.002, 0.15
 
 @dataclass(frozen=True, eq=False)
 class _Sample:
-    """Raw inputs, and the cache's features for them."""
+    """The rows on which an export is checked.
+
+    Attributes:
+        manifest: Their raw inputs.
+        features: The cache's features for them, as rows × width.
+        exact: Whether the cache was made on a CPU without approximations, so the tight tolerance applies.
+    """
 
     manifest: Manifest
     features: np.ndarray
@@ -86,7 +92,7 @@ def export(
     source = cache_of(results, cache)
     if (examples := data_of(source, data, root)) is None:
         raise EmbedkitError(
-            "Export checks the model on the examples, which came from a table. Give some with --data."
+            "Export checks the model on the examples, but they came from a table in memory. Give some with --data."
         )
     _require_same_labels(source, examples)
     sample = _sample(source, examples)
@@ -118,24 +124,29 @@ def export(
         card = model_card(exported, results, model.transform.describe())
         (folder / "README.md").write_text(card, encoding="utf-8")
         write_seen_rows(folder, _seen_rows(source, results, result, spec))
-        write_record(folder, _facts(exported, results))
+        write_record(folder, _record(exported, results))
     return exported
 
 
 def _choose(results: Results, method: str | None, seed: int | None) -> Result:
-    """Test scores have no say here."""
-    advice, shipped = results.recommendation, results.shipped
+    """The result to export: the named one or else the recommended one. Test scores are not consulted."""
+    recommendation, shipped = results.recommendation, results.shipped
     if method is None:
         if shipped is None:
             raise EmbedkitError(
                 f"These results recommend no method. Choose with --method from: {some(results.methods, 30)}."
             )
-        if advice and advice.method != advice.current and advice.worst_group_accuracy.difference <= 0:
+        if (
+            recommendation
+            and recommendation.method != recommendation.current
+            and recommendation.worst_group_accuracy.difference <= 0
+        ):
             raise EmbedkitError(  # format version 1 could leave the current head out
-                f"The verdict is to keep {advice.current}, whose head these results lack. Run `probe` again."
+                f"The verdict is to keep {recommendation.current}, but its head is not in these results. "
+                "Run `probe` again."
             )
-        if advice and not advice.reliable:
-            log.warning("%s Exporting %s.", headline(advice), advice.method)
+        if recommendation and not recommendation.reliable:
+            log.warning("%s Exporting %s.", headline(recommendation), recommendation.method)
         method = shipped.method
     runs = {run.seed: run for run in results.of(method)}
     first = next(iter(runs.values()))
@@ -166,6 +177,7 @@ def _spec(
 
 
 def _as_extracted(spec: BackboneSpec, provenance: Mapping[str, Any]) -> "Backbone":
+    """Load the model, and check by its fingerprint that it is the one that made the cache."""
     from embedkit.models.extract import Weights
     from embedkit.models.loaders import load_backbone
 
@@ -173,7 +185,7 @@ def _as_extracted(spec: BackboneSpec, provenance: Mapping[str, Any]) -> "Backbon
     if Weights(model, spec, provenance["precision"]).fingerprint != provenance["fingerprint"]:
         raise EmbedkitError(
             f"{spec.checkpoint or spec.name} is not the model that made the cache: its weights or settings differ. "
-            "Name that one with --backbone or --checkpoint, or extract and probe again."
+            "Name the original with --backbone or --checkpoint, or extract and probe again."
         )
     return model
 
@@ -198,7 +210,7 @@ def _seen_rows(cache: Cache, results: Results, result: Result, spec: BackboneSpe
 
 
 def _sample(cache: Cache, data: Data) -> _Sample:
-    """Rows from all over the data. They are matched to the cache by content, so their order may have changed."""
+    """Evenly spaced rows of the data. They are matched to the cache by content, so their order may have changed."""
     manifest, cached = read_inputs(data), set(cache.about.rows.ids)
     rows = np.flatnonzero([name in cached for name in manifest.rows.ids])
     rows = rows if len(rows) else np.arange(len(manifest))
@@ -211,15 +223,15 @@ def _sample(cache: Cache, data: Data) -> _Sample:
     if not (places >= 0).any():
         raise EmbedkitError(
             f"{manifest.source} does not hold the inputs that {cache.path} was made from, so the model cannot be "
-            "checked. Give some or all of those with --data."
+            "checked. Give some or all of those inputs with --data."
         )
-    tuning = cache.about.provenance["tuning"]
-    exact = tuning["cosine"] is None and tuning["device"] == "cpu"
+    inference = cache.about.provenance["tuning"]
+    exact = inference["cosine"] is None and inference["device"] == "cpu"
     return _Sample(manifest.take(np.flatnonzero(places >= 0)), cache.values[places[places >= 0]], exact)
 
 
 def _check(model: "Backbone", result: Result, sample: _Sample) -> int:
-    """How many of the sample's predictions are the cache's. Logits further off than rounding explains are an error."""
+    """Count the predictions that agree with the cache's. Raise if the logits differ by more than rounding."""
     from embedkit.models.export import plain_logits
 
     found = _centred(plain_logits(model, sample.manifest.inputs))
@@ -228,7 +240,7 @@ def _check(model: "Backbone", result: Result, sample: _Sample) -> int:
     if not distance <= (EXACT_TOLERANCE if sample.exact else APPROXIMATE_TOLERANCE):
         hint = "The model cannot be saved faithfully; choose another."
         raise EmbedkitError(
-            f"The saved model's logits lie {distance:.1%} from the cache's, so nothing was exported. "
+            f"The saved model's logits differ from the cache's by {distance:.1%}, so nothing was exported. "
             + (hint if sample.exact else "Extract with --precision float32, and probe again.")
         )
     return int(np.sum(found.argmax(axis=1) == expected.argmax(axis=1)))
@@ -238,7 +250,7 @@ def _centred(logits: np.ndarray) -> np.ndarray:
     return logits - logits.mean(axis=1, keepdims=True)
 
 
-def _facts(exported: Exported, results: Results) -> dict[str, Any]:
+def _record(exported: Exported, results: Results) -> dict[str, Any]:
     result = exported.result
     return {
         "library": exported.library,

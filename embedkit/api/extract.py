@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from embedkit.inputs.tensor import TensorTransform
     from embedkit.models.extract import Extractor
 
-HINT = "Replace them, delete their rows, or add --skip-unreadable. Finished work is kept."
+UNREADABLE_HINT = "Replace them, delete their rows, or add --skip-unreadable. Finished work is kept."
 ONLY_FOR_MODULES = ("table", "layer", "threads")
 NOT_FOR_MODULES = (
     "skip_unreadable",
@@ -41,7 +41,7 @@ NOT_FOR_MODULES = (
     *sorted(FeatureOptions.__dataclass_fields__.keys() - {"classes", "head"}),
 )
 
-Loader = Callable[[], "Extractor"]
+_Loader = Callable[[], "Extractor"]
 
 
 @dataclass(frozen=True)
@@ -109,12 +109,15 @@ def _compute_features(builder: CacheBuilder, extractor: "Extractor") -> ModelRec
     extractor.provenance.update(builder.reused_tuning(key))
     if job := builder.job(key, np.arange(len(manifest))):
         builder.mark_unreadable(extractor.fill("Features", extractor.final, job))
-    require_readable(manifest, builder.unreadable, builder.request.skip_unreadable, HINT)
+    require_readable(manifest, builder.unreadable, builder.request.skip_unreadable, UNREADABLE_HINT)
     return model
 
 
-def _early_logits(builder: CacheBuilder, about: Description, load: Loader) -> dict[str, np.ndarray]:
-    """For the pool, from which SELF picks. Without a run's fixed partition, any val row may fall into it."""
+def _early_logits(builder: CacheBuilder, about: Description, load: _Loader) -> dict[str, np.ndarray]:
+    """Each early checkpoint's logits on the pool, from which SELF picks.
+
+    Without a run's fixed partition, any val row may fall into the pool, so all of val is computed.
+    """
     pool = about.rows.in_split("val") if about.roles is None else Partition.from_roles(about.roles).pool
     keys = about.provenance["early_fingerprints"]
     if any(builder.job(key, builder.kept[pool]) for key in keys.values()):
@@ -134,8 +137,9 @@ def _was_given(options: ExtractOptions, name: str) -> bool:
     return value is not None if default is None else bool(value) and value != default
 
 
-def _from_name(options: ExtractOptions, stack: ExitStack) -> tuple[Request, Loader]:
-    _refuse(options, ONLY_FOR_MODULES, "The backbone is no torch.nn.Module.")
+def _from_name(options: ExtractOptions, stack: ExitStack) -> tuple[Request, _Loader]:
+    """The cache request and a loader of the model, for a backbone that is given by name or folder."""
+    _refuse(options, ONLY_FOR_MODULES, "Some options apply only when the backbone is a torch.nn.Module.")
     folder = Path(options.backbone).expanduser()
     spec = BackboneSpec(
         str(folder.resolve() if folder.is_dir() else options.backbone), **options.only(FeatureOptions)
@@ -143,15 +147,13 @@ def _from_name(options: ExtractOptions, stack: ExitStack) -> tuple[Request, Load
     data, compute = as_data(options.data, options), options.part(Compute)
     manifest = read_manifest(data)
     manifest.require_inputs()
-    if not (spec.classes or spec.checkpoint or folder.is_dir()):  # a model may bring the classes itself
+    if not (spec.classes or spec.checkpoint or folder.is_dir()):  # a model may have its own class names
         manifest.require_classes()
     digests, unreadable = manifest.digests()
-    require_readable(manifest, unreadable, options.skip_unreadable, HINT)
-    run, seen = (
-        open_run(folder) if is_run(folder) else None,
-        seen_by(folder, spec.checkpoint, manifest, digests),
-    )
-    asked = {
+    require_readable(manifest, unreadable, options.skip_unreadable, UNREADABLE_HINT)
+    run = open_run(folder) if is_run(folder) else None
+    seen = seen_by(folder, spec.checkpoint, manifest, digests)
+    settings = {
         "spec": _absolute(spec),
         "precision": compute.precision,
         "run": run and dict(run.record),
@@ -165,7 +167,9 @@ def _from_name(options: ExtractOptions, stack: ExitStack) -> tuple[Request, Load
         workers = stack.enter_context(ray_workers(options.ray, compute.device)) if options.ray else None
         return Extractor(spec, compute, manifest, run, RayRunner(compute, workers) if workers else None)
 
-    return Request(manifest, digests, asked, describe(data), seen, unreadable, options.skip_unreadable), load
+    return Request(
+        manifest, digests, settings, describe(data), seen, unreadable, options.skip_unreadable
+    ), load
 
 
 def _absolute(spec: BackboneSpec) -> dict[str, Any]:
@@ -177,17 +181,18 @@ def _absolute(spec: BackboneSpec) -> dict[str, Any]:
     }
 
 
-def _from_module(options: ExtractOptions) -> tuple[Request, Loader]:
+def _from_module(options: ExtractOptions) -> tuple[Request, _Loader]:
+    """The cache request and a loader of the model, for a `torch.nn.Module` with a `Dataset`."""
     from embedkit.inputs.tensor import TensorTransform
     from embedkit.models.devices import find_device
     from embedkit.models.extract import Extractor
     from embedkit.models.loaders.module import module_backbone
 
-    _refuse(options, NOT_FOR_MODULES, "A module runs as it is, in this process, on every item.")
+    _refuse(options, NOT_FOR_MODULES, "Some options do not apply when the backbone is a torch.nn.Module.")
     dataset, data = options.data, as_data(options.table, options)
     if isinstance(dataset, str | Path | Data) or hasattr(dataset, "iloc"):
         raise EmbedkitError(
-            "A module brings no preprocessing, so it needs a Dataset of tensors. Give the manifest as table=."
+            "A module has no preprocessing of its own, so it needs a Dataset of tensors. Give the manifest as table=."
         )
     described = _item_table(data, len(dataset) if hasattr(dataset, "__len__") else None)
     transform = TensorTransform(dataset, options.threads)
@@ -201,13 +206,13 @@ def _from_module(options: ExtractOptions) -> tuple[Request, Loader]:
     spec = BackboneSpec(
         backbone.name, classes=order if options.head and backbone.linear else None, head=options.head
     )
-    asked = {
+    settings = {
         "spec": None,
         "module": [backbone.fingerprint(with_head=True), backbone.class_names, spec.classes, spec.head],
         "precision": options.precision,
         "run": None,
     }
-    request = Request(manifest, transform.digests, asked, describe(data))
+    request = Request(manifest, transform.digests, settings, describe(data))
     return request, lambda: Extractor(spec, options, manifest, None, loaded=backbone)
 
 
@@ -222,7 +227,7 @@ def _item_table(data: Data, size: int | None) -> Table | None:
     if size is not None and len(table.row_numbers) != size:
         raise EmbedkitError(
             f"{table.source} has {len(table.row_numbers):,} rows, and the dataset has {size:,} items. "
-            "Row i of the one must be item i of the other."
+            "Row i of the table must describe item i of the dataset."
         )
     return table
 
@@ -246,7 +251,7 @@ def _item_manifest(
     )
     if data.column("label") not in columns:
         raise EmbedkitError(
-            "The items have no labels. Make each (input, label), or give table= with a label column."
+            "The items have no labels. Return (input, label) from the dataset, or give table= with a label column."
         )
     roles = {role: name for role, name in data.columns.items() if name not in inputs}
     table = replace(table, header=tuple(dict.fromkeys([*table.header, *columns])), columns=columns)
@@ -255,7 +260,7 @@ def _item_manifest(
 
 
 def _cell(value: Any, names: tuple[str, ...] | None) -> str:
-    """A whole number is a place among the classes' names, if there are any."""
+    """An item's label or attribute as text. With class names, a whole number is an index into them."""
     if isinstance(value, float):
         value = int(value) if value.is_integer() else None if value != value else value
     if names and isinstance(value, int):

@@ -49,7 +49,7 @@ def import_features(
     manifest.require_classes()
     on_disk = isinstance(features, str | Path)
     name = str(features) if on_disk else "the array"
-    values = _mapped(Path(name)) if on_disk else np.asarray(features)
+    values = _memory_map(Path(name)) if on_disk else np.asarray(features)
     if values.ndim != 2 or not values.shape[1] or values.dtype.kind not in "fiub":
         raise EmbedkitError(
             f"{name} holds {values.dtype} in the shape {values.shape}. Give numbers as rows × width."
@@ -57,18 +57,18 @@ def import_features(
     if len(values) != len(manifest):
         raise EmbedkitError(
             f"{name} has {len(values):,} rows, but {manifest.source} has {len(manifest):,}. "
-            "Row i of the one must be row i of the other."
+            "Row i of the features must belong to row i of the data."
         )
     described = describe(data)
     provenance = {"backbone": f"imported from {Path(name).name}", "data": described}
-    features_of = partial(_finite, values, name, manifest)
+    features_of = partial(_finite_blocks, values, name, manifest)
     with write_lock(output):
         _require_replaceable(output)
         digests = np.array(
             [xxhash.xxh3_128_digest(row) for _, block in features_of() for row in block], DIGEST
         )
         require_no_overlap(manifest, digests)
-        # Where the table names the inputs, those decide a made split, so every backbone gets the same one.
+        # A generated split is keyed on the inputs if the table names them, so every backbone gets the same one.
         keys = (
             manifest.kind.table_digests(manifest.inputs, manifest.rows.ids.tolist())
             if manifest.kind
@@ -89,7 +89,7 @@ def _require_replaceable(output: Path) -> None:
         )
 
 
-def _mapped(path: Path) -> np.ndarray:
+def _memory_map(path: Path) -> np.ndarray:
     if not path.is_file():
         raise EmbedkitError(f"There is no file {path}. Check the path.")
     try:
@@ -100,7 +100,8 @@ def _mapped(path: Path) -> np.ndarray:
         ) from None
 
 
-def _finite(values: np.ndarray, name: str, manifest: Manifest) -> Blocks:
+def _finite_blocks(values: np.ndarray, name: str, manifest: Manifest) -> Blocks:
+    """Yield the features in float32 blocks, and raise at the first block with a value that is not finite."""
     for rows in blocks(np.arange(len(values)), values.shape[1]):
         with np.errstate(over="ignore"):
             block = np.ascontiguousarray(values[rows[0] : rows[-1] + 1], np.float32)

@@ -83,7 +83,7 @@ def _of_manifest(manifest: Manifest) -> dict[str, Any]:
 
 
 def _of_origins(rows: Rows, benchmark: Benchmark | None, backbone: str | None = None) -> dict[str, Any]:
-    """The terms of the data and of the weights, and how a benchmark's counts compare with the published ones."""
+    """The licences of the data and the weights, and how a benchmark's counts compare with the published ones."""
     licences, notes = {}, []
     found = differences(benchmark, rows) if benchmark else []
     if benchmark:
@@ -91,9 +91,9 @@ def _of_origins(rows: Rows, benchmark: Benchmark | None, backbone: str | None = 
         verdict = "differ from the published ones:" if found else "match the published ones."
         notes += [f"The counts {verdict}", *(f"  {difference}" for difference in found)]
         if found and not any(difference.firm for difference in found):
-            notes.append("Those group counts are themselves unconfirmed, so this only warns.")
+            notes.append("The published group counts are unconfirmed, so this is only a warning.")
         elif found:
-            notes.append("The other commands read such a copy only with --no-check-counts.")
+            notes.append("The other commands need --no-check-counts to read this copy.")
         notes.append(benchmark.terms)
     if backbone and (licence := licence_of(backbone)):
         licences["weights"] = licence

@@ -22,20 +22,27 @@ if TYPE_CHECKING:
     from embedkit.models.backbone import Backbone
 
 
-HINT = "Replace them, delete their rows, or add --skip-unreadable."
+UNREADABLE_HINT = "Replace them, delete their rows, or add --skip-unreadable."
 READ_COLUMNS = (*INPUT_COLUMNS, "id")
 DECIMALS = 6
-LONGEST_HEADER = 100_000
+LONGEST_HEADER = 100_000  # characters read of an existing output file, to see whether it holds predictions
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """In the order of the data."""
+    """A classifier's output for each row, in the order of the data.
+
+    Attributes:
+        ids: The rows' ids.
+        classes: The class of each column of `probabilities`.
+        probabilities: Rows × classes. NaN where the picture could not be read.
+        unreadable: Why each such picture could not be read, by id.
+    """
 
     ids: np.ndarray
     classes: tuple[str, ...]
-    probabilities: np.ndarray  # rows × classes; NaN where the picture could not be read
-    unreadable: Mapping[str, str]  # why, by id
+    probabilities: np.ndarray
+    unreadable: Mapping[str, str]
 
     @property
     def labels(self) -> list[str]:
@@ -79,7 +86,9 @@ def predict(options: PredictOptions) -> Predictions:
     manifest = read_inputs(data)
     if output is not None:
         _require_replaceable(Path(output), data.source)
-    require_readable(manifest, manifest.require_inputs().missing(manifest.inputs), skip_unreadable, HINT)
+    require_readable(
+        manifest, manifest.require_inputs().missing(manifest.inputs), skip_unreadable, UNREADABLE_HINT
+    )
     backbone, classes = _classifier(str(options.model), manifest)
 
     from embedkit.models.export import fast_logits
@@ -88,7 +97,7 @@ def predict(options: PredictOptions) -> Predictions:
     warn_of_truncation(backbone, manifest)
     with progress("Predicting", len(manifest)) as advance:
         logits, unreadable = fast_logits(backbone, manifest.inputs, options, advance)
-    _require_answers(manifest, logits, unreadable, skip_unreadable)
+    _require_valid_logits(manifest, logits, unreadable, skip_unreadable)
     ids = manifest.rows.ids
     found = Predictions(
         ids, classes, softmax(logits), {ids[row]: why for row, why in sorted(unreadable.items())}
@@ -99,13 +108,22 @@ def predict(options: PredictOptions) -> Predictions:
 
 
 class _InputsOnly(Data):
+    """Data of which only the input and id columns are read."""
+
     @property
     def wanted(self) -> list[str]:
         return [*map(self.column, READ_COLUMNS)]
 
 
 def read_inputs(data: Data) -> Manifest:
-    """The inputs and ids alone, so that nothing in the other columns can be in the way."""
+    """Read a manifest of the inputs and ids alone, so that the other columns cannot cause an error.
+
+    Args:
+        data: The data, whose labels, splits, attributes and subjects are ignored.
+
+    Raises:
+        EmbedkitError: If the data cannot be read, or names no inputs.
+    """
     values: dict[str, Any] = {item.name: getattr(data, item.name) for item in fields(data)}
     columns = {role: name for role, name in data.columns.items() if role in READ_COLUMNS}
     values.update(attributes=(), columns=columns, subject=None)
@@ -129,10 +147,10 @@ def _require_replaceable(output: Path, source: Any) -> None:
         )
 
 
-def _require_answers(
+def _require_valid_logits(
     manifest: Manifest, logits: np.ndarray, unreadable: Mapping[int, str], skip_unreadable: bool
 ) -> None:
-    require_readable(manifest, unreadable, skip_unreadable, HINT)
+    require_readable(manifest, unreadable, skip_unreadable, UNREADABLE_HINT)
     if broken := set(np.flatnonzero(~np.isfinite(logits).all(axis=1)).tolist()) - set(unreadable):
         raise EmbedkitError(
             f"{manifest.where(min(broken))}: the model's output is not finite. Try --precision float32."
@@ -164,5 +182,5 @@ def _classifier(name: str, manifest: Manifest) -> tuple["Backbone", tuple[str, .
 
 
 def _lines(found: Predictions) -> Iterator[list[str]]:
-    for name, label, shares in zip(found.ids, found.labels, found.probabilities, strict=True):
-        yield [name, label, *(f"{share:.{DECIMALS}f}" if label else "" for share in shares.tolist())]
+    for name, label, probabilities in zip(found.ids, found.labels, found.probabilities, strict=True):
+        yield [name, label, *(f"{value:.{DECIMALS}f}" if label else "" for value in probabilities.tolist())]

@@ -21,7 +21,7 @@ from embedkit.selection.scheduler import FitJob, Scheduler
 from embedkit.store.cache import Cache, open_cache, work_folder
 from embedkit.store.results import Results, require_replaceable, write_results
 
-FEWEST_ROWS = 10  # labelled val rows, for a recommendation
+FEWEST_ROWS = 10  # labelled val rows that a recommendation needs; a group with fewer gets a note
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,53 +88,83 @@ def probe(options: ProbeOptions) -> Results:
 
 
 class Prober:
-    """One cache with its answers filled in, and the methods to run on it."""
+    """Runs methods on one cache. As a context manager, it closes its worker pool on exit.
+
+    Attributes:
+        cache: The opened cache.
+        features: Its features, with the labels from `annotate` filled in.
+        unanswered: Its features without those labels.
+        answered: The indices of the rows that those labels cover.
+        answer_files: The paths, encoding and digest of the answers. None unless all came from files.
+        current: The baseline method, which the others are compared with.
+        methods: The methods to run, by name, with their settings applied.
+        asked: The names of the methods that the caller chose. These fail instead of being skipped.
+        seeds: The seeds for every method. Empty for each method's own.
+        scheduler: Runs the fit jobs.
+        out_of_fold: What `cross_validate` found, by method. Empty until it runs.
+    """
+
+    cache: Cache
+    features: Features
+    unanswered: Features
+    answered: np.ndarray
+    answer_files: dict[str, Any] | None
+    current: Method
+    methods: dict[str, Method]
+    asked: set[str]
+    seeds: Sequence[int]
+    scheduler: Scheduler
+    out_of_fold: dict[str, Predictions]
 
     def __init__(
         self, cache: str | Path | Cache, methods: Sequence[str | Method], options: FitOptions
     ) -> None:
+        """Open the cache, fill in the labels from `annotate`, and look up the methods.
+
+        Args:
+            cache: A cache, or its path.
+            methods: Methods or their names. Empty for the baseline and the default methods.
+            options: The seeds, settings, labels and device.
+
+        Raises:
+            EmbedkitError: If a method, setting, attribute or device is unknown, or no test row is labelled.
+        """
         attributes, labels, encoding = options.attributes, options.labels, options.encoding
         self.cache = cache = cache if isinstance(cache, Cache) else open_cache(cache)
         if work_folder(cache.path).exists():
-            log.warning(
-                "A newer extraction into %s is unfinished; this is the cache from before it.", cache.path
-            )
+            log.warning("A newer extraction into %s is unfinished, so the older cache is used.", cache.path)
         # Partitions are made without the answers, so that every answered row stays in the pool.
-        self.unanswered = self.features = with_attributes(cache.features, attributes)
+        self.unanswered = self.features = _with_attributes(cache.features, attributes)
         self.answered = np.empty(0, int)
-        self.answer_files: dict[str, Any] | None = None
+        self.answer_files = None
         if not (labels is None or (isinstance(labels, list | tuple) and not labels)):
             from embedkit.store.answers import read_answers
 
             answers = read_answers(cache, labels, encoding)
-            self.features = with_attributes(replace(cache.features, rows=answers.rows), attributes)
-            self.answered, sources = (
-                answers.answered,
-                labels if isinstance(labels, list | tuple) else [labels],
-            )
+            self.features = _with_attributes(replace(cache.features, rows=answers.rows), attributes)
+            self.answered = answers.answered
+            sources = labels if isinstance(labels, list | tuple) else [labels]
             if all(isinstance(source, str | Path) for source in sources):
                 paths = [str(Path(source).resolve()) for source in sources]
                 self.answer_files = {"paths": paths, "encoding": encoding, "digest": answers.digest}
             if not len(self.answered):
-                log.warning("The answers give no unlabelled row a class. Were they saved?")
+                log.warning("The answers add no new labels. Were they saved?")
             else:
-                log.info("The answers label %d rows.", len(self.answered))
+                log.info("The answers add labels to %d rows.", len(self.answered))
         _require_test_rows(cache, self.features)
         asked = [methods] if isinstance(methods, str | Method) else methods
         self.current = current_method(self.features)
         defaults = [method for method in METHODS.values() if method.default]
         found = _distinct(map(find_method, asked or [self.current, *defaults]))
         self.asked = {method.name for method in found} if asked else set()
-        self.methods = {method.name: method for method in configured(found, options.settings or {})}
+        self.methods = {method.name: method for method in _configured(found, options.settings or {})}
         if options.device not in ("auto", "cpu"):
             from embedkit.models.devices import find_device
 
             find_device(options.device)
-        self.seeds, self.scheduler = (
-            options.seeds,
-            Scheduler(self.features, options.device, options.choose_by),
-        )
-        self.out_of_fold: dict[str, Predictions] = {}
+        self.seeds = options.seeds
+        self.scheduler = Scheduler(self.features, options.device, options.choose_by)
+        self.out_of_fold = {}
 
     def __enter__(self) -> "Prober":
         return self
@@ -143,7 +173,16 @@ class Prober:
         self.scheduler.pool.close()
 
     def results(self, recommend: bool) -> Results:
-        """Run the methods. A recommendation is always between heads of these results, the current one included."""
+        """Run the methods, and return their heads and test scores.
+
+        Args:
+            recommend: Recommend one of several methods. The baseline then runs too, since a recommendation is
+                always between heads of these results.
+
+        Raises:
+            NotApplicable: If a method that the caller chose cannot run on this cache.
+            EmbedkitError: If no method can run.
+        """
         recommend = recommend and len(self.methods) > 1
         if recommend:
             self.methods.setdefault(self.current.name, self.current)
@@ -166,6 +205,7 @@ class Prober:
         return with_caveats(results, self.features, partition_of(self.unanswered, 0))
 
     def _run(self) -> tuple[list[Result], dict[str, str]]:
+        """The result for each method and seed, and the reason for each method that was skipped."""
         seeds = {
             name: list(dict.fromkeys(self.seeds or method.seeds)) for name, method in self.methods.items()
         }
@@ -197,11 +237,24 @@ class Prober:
         return results, skipped
 
     def validation(self, seed: int = 0) -> CrossValidation:
-        """Answered rows were picked for being hard. They are no random sample, so they are not scored."""
+        """The cross-validation folds of val.
+
+        Rows chosen by `annotate` are not scored: they were picked for being hard, so they are not a random sample.
+
+        Args:
+            seed: The seed of the partition.
+        """
         return CrossValidation.of(self.features, partition_of(self.unanswered, seed), excluded=self.answered)
 
     def cross_validate(self, results: Results) -> dict[str, Predictions]:
-        """The out-of-fold predictions of each method that has results and runs on every fold."""
+        """The out-of-fold predictions on val, by method. They are computed once.
+
+        Args:
+            results: The methods to cross-validate, each with its first seed.
+
+        Returns:
+            An entry for each method that runs on every fold, and no entry at all if val has too few rows.
+        """
         if self.out_of_fold or len(self.validation().rows) < FEWEST_ROWS:
             return self.out_of_fold
         firsts = {name: results.of(name)[0] for name in results.methods}
@@ -215,7 +268,7 @@ class Prober:
             for fold in own.folds
             if not self.methods[name].train_only
         ]
-        outcomes = dict(self.scheduler.run("Deciding", fits))
+        outcomes = dict(self.scheduler.run("Cross-validating", fits))
         for name, run in firsts.items():
             by_fold, own = [outcomes[fit] for fit in fits if fit.method.name == name], by_seed[run.seed]
             if not any(isinstance(outcome, NotApplicable) for outcome in by_fold):
@@ -228,22 +281,22 @@ class Prober:
         validation, predictions = self.validation(), self.cross_validate(results)
         if len(predictions) < 2:
             note = (
-                f"No recommendation: val has {len(validation.rows):,} rows to judge by, which is too few. "
+                f"No recommendation: val has {len(validation.rows):,} rows to validate on, which is too few. "
                 "Label some val rows, drawn at random, in the manifest; rows from `annotate` are not used for this."
             )
             return replace(results, notes=(*results.notes, note))
         seeds = {name: results.of(name)[0].seed for name in results.methods}
         current = self.current.name if self.current.name in predictions else next(iter(predictions))
         notes = [
-            f"{name} cannot be recommended: it does not run with a part of val held back."
+            f"{name} cannot be recommended: it fails to run on a cross-validation fold of val."
             for name in results.methods
             if name not in predictions
         ]
         groups = Objective.for_reporting(validation.objective.rows).groups
         counts = zip(groups.names, groups.counts(), strict=True)
-        if thin := [f"[{name}]" for name, count in counts if count < FEWEST_ROWS]:
+        if small := [f"[{name}]" for name, count in counts if count < FEWEST_ROWS]:
             notes.append(
-                f"Val has under {FEWEST_ROWS} labelled rows of {some(thin)}, too few to judge them by."
+                f"Val has under {FEWEST_ROWS} labelled rows of {some(small)}, too few for a reliable accuracy."
             )
         preferred = [name for name, method in self.methods.items() if method.preferred]
         recommendation = validation.recommend(predictions, current, seeds, preferred)
@@ -260,7 +313,8 @@ def _distinct(methods: Iterable[Method]) -> list[Method]:
     return list(by_name.values())
 
 
-def with_attributes(features: Features, names: Sequence[str]) -> Features:
+def _with_attributes(features: Features, names: Sequence[str]) -> Features:
+    """Keep only the named attributes, or all if none is named."""
     names = [names] if isinstance(names, str) else names
     known = features.rows.attributes
     for name in names:
@@ -274,7 +328,8 @@ def with_attributes(features: Features, names: Sequence[str]) -> Features:
     )
 
 
-def configured(methods: Sequence[Method], settings: Mapping[str, Any]) -> list[Method]:
+def _configured(methods: Sequence[Method], settings: Mapping[str, Any]) -> list[Method]:
+    """Apply the settings to each method. METHOD.NAME takes precedence over a plain NAME."""
     keys = [key for method in methods for name in method.settings for key in (name, f"{method.name}.{name}")]
     for key in settings:
         require_choice("setting", key, dict.fromkeys(keys))

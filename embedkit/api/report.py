@@ -51,22 +51,23 @@ def write_report(
     if cache and len(sources) > 1:
         raise EmbedkitError("--cache goes with one results folder. Report on them one at a time.")
     require_own_page(output)
-    chapters = []
+    sections = []
     for source in sources:
         found = source if isinstance(source, Results) else read_results(source)
         name = Path(found.cache["path"]).stem if isinstance(source, Results) else Path(source).resolve().name
-        chapters.append(
+        sections.append(
             _illustrated(name, found, cache, data)
             if examples
             else Section(name, found, (), "Examples are left out.")
         )
-    write_text(output, report_page(chapters))
+    write_text(output, report_page(sections))
     return output
 
 
 def _illustrated(
     name: str, results: Results, cache: str | Path | None, data: str | Path | Data | None
 ) -> Section:
+    """A section of the report with its galleries, or with a remark on why it has none."""
     try:
         opened = cache_of(results, cache)
         manifest = find_manifest(opened, data)
@@ -87,42 +88,51 @@ def _illustrated(
         else ""
     )
     if remark:
-        log.warning("%s --data can name the original data.", remark)
+        log.warning("%s Name the original data with --data.", remark)
     return Section(name, results, galleries, remark)
 
 
 @dataclass(eq=False)
 class _GalleryBuilder:
-    """Picks the rows that the report shows."""
+    """Picks the rows that the report shows.
+
+    Attributes:
+        results: The results that are reported.
+        cache: The cache that they came from.
+        manifest: The data that holds the inputs.
+        lost: How many picked rows were left out because their inputs are gone or have changed.
+    """
 
     results: Results
     cache: Cache
     manifest: Manifest
-    lost: int = 0  # rows that it picked, but whose inputs it could not vouch for
+    lost: int = 0
 
     def mistakes(self) -> Iterator[Gallery]:
-        """For each head on show, its surest mistakes in its own worst group."""
+        """For each head that the report compares, its most confident mistakes in its own worst group."""
         runs, classes = contrasted(self.results), self.results.classes
         for place, run in enumerate(runs):
             worst = run.test.worst_group
             rows, truth = self._test_rows(worst.name)
             logits = stacked_logits([run.head, runs[-1].head], self.cache.values, rows)
-            said, said_last = logits.argmax(axis=2)
-            wrong = np.flatnonzero(said != truth)
-            sureness, mended = softmax(logits[0]).max(axis=1), said_last == truth
-            shown = wrong[highest_first(sureness[wrong])][:GALLERY_SIZE]
-            about = f"It gets {len(wrong):,} of these {len(rows):,} test rows wrong; here are its surest mistakes."
+            predicted, predicted_by_last = logits.argmax(axis=2)
+            wrong = np.flatnonzero(predicted != truth)
+            confidence, corrected = softmax(logits[0]).max(axis=1), predicted_by_last == truth
+            shown = wrong[highest_first(confidence[wrong])][:GALLERY_SIZE]
+            about = f"It gets {len(wrong):,} of these {len(rows):,} test rows wrong. "
+            about += "Its most confident mistakes are shown."
             if place < len(runs) - 1:
-                about += (
-                    f" {runs[-1].method} gets {mended[wrong].sum():,} of the {len(wrong):,} right, marked ✓."
-                )
+                about += f" {runs[-1].method} gets {corrected[wrong].sum():,} of the {len(wrong):,} right, marked ✓."
             captions = {
-                rows[at]: (f"said {classes[said[at]]}, {sureness[at]:.0%}", mended[at]) for at in shown
+                rows[at]: (f"predicted {classes[predicted[at]]}, {confidence[at]:.0%}", corrected[at])
+                for at in shown
             }
-            yield Gallery(f"Where {run.method} fails most: {worst.name}", about, self._exhibits(captions))
+            yield Gallery(
+                f"Where {run.method} fails most: {worst.name}", about, self._gallery_items(captions)
+            )
 
     def inferred(self) -> Iterator[Gallery]:
-        """By class, the rows that a method took for a minority without being told any attribute."""
+        """By class, the rows that a method inferred to be a minority, without any attribute labels."""
         runs: list[Result] = [*reversed(contrasted(self.results)), *self.results.results]
         run = next((run for run in runs if run.inferred), None)
         if run is None or run.inferred is None:
@@ -136,14 +146,14 @@ class _GalleryBuilder:
             own, label = rows[codes == code], known.classes[code]
             others = np.setdiff1d(np.flatnonzero(known.labels.codes == code), [*own, *known.in_split("test")])
             about = (
-                f"{run.method} took {len(own):,} rows of this class for a minority. That is a guess from features "
-                "and classes, and may hold wrong labels too. What sets the clearest of them apart from the "
-                "others may be the shortcut."
+                f"{run.method} inferred that {len(own):,} rows of this class form a minority. It used only "
+                "features and class labels, so some of these rows may just be mislabelled. Compare the clearest "
+                "of them with the other rows: what differs may be the shortcut."
             )
             captions = dict.fromkeys(own[:GALLERY_SIZE], ("inferred minority", False))
             contrast = others[:: max(1, len(others) // GALLERY_SIZE)][:GALLERY_SIZE]
             captions |= dict.fromkeys(contrast, ("one of the others", False))
-            yield Gallery(f"A minority of {label}", about, self._exhibits(captions), inferred=True)
+            yield Gallery(f"A minority of {label}", about, self._gallery_items(captions), inferred=True)
 
     def _test_rows(self, group: str) -> tuple[np.ndarray, int]:
         """A group's test rows, and their class."""
@@ -152,7 +162,7 @@ class _GalleryBuilder:
         index, test = groups.names.index(group), known.in_split("test")
         return test[(groups.members[:, test] == index).any(axis=0)], groups.classes[index]
 
-    def _exhibits(self, captions: dict[int, tuple[str, bool]]) -> list[GalleryItem]:
+    def _gallery_items(self, captions: dict[int, tuple[str, bool]]) -> list[GalleryItem]:
         found = find_examples(self.cache, self.manifest, list(captions))
         self.lost += len(captions) - len(found)
         return [GalleryItem(example, *captions[row]) for row, example in found.items()]

@@ -56,10 +56,8 @@ def train(options: TrainOptions) -> Run:
     Raises:
         EmbedkitError: If the data or the model cannot be used, or `output` holds a different run.
     """
-    spec, compute = (
-        BackboneSpec(str(options.backbone), **options.only(ModelOptions)),
-        Compute(**options.only(Hardware)),
-    )
+    spec = BackboneSpec(str(options.backbone), **options.only(ModelOptions))
+    compute = Compute(**options.only(Hardware))
     data, output = as_data(options.data, options), Path(options.output)
     manifest = read_manifest(data)
     settings = options.with_defaults(manifest.require_inputs().training)
@@ -89,7 +87,7 @@ def train(options: TrainOptions) -> Run:
         context.wait()
         if fresh and context.is_main:
             _require_readable(manifest)
-            rows = _placed(manifest, digests, model, compute)
+            rows = _rows_with_splits(manifest, digests, model, compute)
             partition = make_partition(rows, settings.seed, settings.partition)
             _require_every_class(manifest, partition)
             record = {
@@ -115,8 +113,11 @@ def train(options: TrainOptions) -> Run:
     return run
 
 
-def _placed(manifest: Manifest, digests: np.ndarray, model: "Backbone", compute: Compute) -> Rows:
-    """A split that is made here must keep near-copies together, so the untrained backbone looks for them."""
+def _rows_with_splits(manifest: Manifest, digests: np.ndarray, model: "Backbone", compute: Compute) -> Rows:
+    """The rows with their splits.
+
+    A generated split must keep near-copies together, so they are found first, with the backbone before training.
+    """
     if manifest.split_seed is None:
         return placed(manifest, digests)
     from embedkit.models.extract import stored_features
@@ -154,9 +155,13 @@ def _identity(
     }
 
 
-def _require_same(run: Run, same: dict[str, Any]) -> None:
-    changed = [name for name, value in same["settings"].items() if run.record["settings"].get(name) != value]
-    changed += [name for name, value in same.items() if name != "settings" and run.record.get(name) != value]
+def _require_same(run: Run, identity: dict[str, Any]) -> None:
+    changed = [
+        name for name, value in identity["settings"].items() if run.record["settings"].get(name) != value
+    ]
+    changed += [
+        name for name, value in identity.items() if name != "settings" and run.record.get(name) != value
+    ]
     if changed:
         raise EmbedkitError(
             f"{run.folder} holds a run that differs in: {some(changed)}. Choose another -o, or delete it."
