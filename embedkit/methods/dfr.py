@@ -12,11 +12,19 @@ from embedkit.errors import require_positive
 from embedkit.solvers.l1 import fit_l1
 from embedkit.solvers.scaling import Scaling, standard_scaling
 
-HELD_VALUES = 1 << 26
+# Up to this many standardised values are kept in memory. With more, rows are read as the solver asks for them.
+RESIDENT_VALUES = 1 << 26
 
 
 @dataclass(frozen=True)
 class Dfr:
+    """Deep feature reweighting (DFR), as its authors' code does it.
+
+    Attributes:
+        cs: The values of C, the inverse strength of the L1 penalty, to choose among.
+        repeats: How many group-balanced subsets are fitted and averaged.
+    """
+
     cs: tuple[float, ...] = (1.0, 0.7, 0.3, 0.1, 0.07, 0.03, 0.01)
     repeats: int = 20
 
@@ -25,6 +33,14 @@ class Dfr:
         require_positive("repeats", self.repeats)
 
     def __call__(self, task: Task) -> Fit:
+        """Choose C on the tune rows, then average fits on group-balanced subsets of all of val.
+
+        Args:
+            task: The features, labels and partition.
+
+        Raises:
+            NotApplicable: If val has no attribute labels, or lacks a class.
+        """
         rows = task.labelled(task.partition.held_out, "val", attributes=True)
         task.require_every_class(task.labels.classes(rows), "val")
         task.note_absent(task.labels.groups(rows), "val")
@@ -42,7 +58,13 @@ class Dfr:
 
 @dataclass(frozen=True, eq=False)
 class _Standardised:
-    """Some rows of the features, read and standardised when asked for."""
+    """Some rows of the features, read and standardised on demand.
+
+    Attributes:
+        features: The features of all rows.
+        rows: The row numbers that this matrix exposes.
+        scaling: The mean and deviation to apply.
+    """
 
     features: Matrix
     rows: np.ndarray
@@ -65,7 +87,7 @@ def _balanced_fits(
     used = np.unique(np.concatenate(subsets))
     scaling = standard_scaling(task.features, used if purpose == "tune" else rows)
     values: Matrix = _Standardised(task.features, used, scaling)
-    if len(used) * values.shape[1] <= HELD_VALUES:
+    if len(used) * values.shape[1] <= RESIDENT_VALUES:
         values = values[:]
     places = [np.searchsorted(used, subset) for subset in subsets]
     heads = fit_l1(values, task.labels.classes(used), task.classes, places, cs)

@@ -13,7 +13,19 @@ from embedkit.methods.retrain import ROLE_WORDS, SgdMethod
 
 
 def unseen_rows(task: Task) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and their classes: of train, or of the pool if train trained the backbone and so shows no mistakes."""
+    """Select a bounded number of labelled rows that the backbone was not trained on.
+
+    They come from train, or from the pool if the backbone was trained on train and so makes no mistakes there.
+
+    Args:
+        task: The features, labels and partition.
+
+    Returns:
+        The row numbers, and their classes.
+
+    Raises:
+        NotApplicable: If the rows lack a class.
+    """
     role = "erm" if task.head is None else "pool"
     rows = task.labelled(getattr(task.partition, role), ROLE_WORDS[role])
     rows = rows[capped(task.labels.classes(rows), task.random("rows"))]
@@ -24,9 +36,15 @@ def unseen_rows(task: Task) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class Jtt(SgdMethod):
-    """Just train twice (Liu et al. 2021), with heads for both models."""
+    """Just train twice (Liu et al. 2021), with a linear head as each of the two models.
 
-    stops: tuple[int, ...] = (20, 200)  # steps of the first fit
+    Attributes:
+        stops: The numbers of steps to try for the first head.
+        repeats: How many times as often the first head's mistakes are drawn; each value is tried.
+        steps: The number of steps for the second head.
+    """
+
+    stops: tuple[int, ...] = (20, 200)
     repeats: tuple[int, ...] = (5, 20, 100)
     steps: int = 1000
 
@@ -37,6 +55,11 @@ class Jtt(SgdMethod):
         require_positive("steps", self.steps)
 
     def __call__(self, task: Task) -> Fit:
+        """Fit a head briefly, then fit a second one with the first one's mistakes upweighted.
+
+        Args:
+            task: The features, labels and partition.
+        """
         rows, labels = unseen_rows(task)
 
         def batches(weights: np.ndarray, steps: int, *purpose: int) -> np.ndarray:

@@ -12,7 +12,11 @@ from embedkit.methods.retrain import erm_head
 
 @dataclass(frozen=True)
 class LogitAdjust:
-    """Logit adjustment (Menon et al. 2021). A model trained with balanced classes needs τ = 0, hence the grid."""
+    """Logit adjustment (Menon et al. 2021).
+
+    Attributes:
+        taus: The multiples of the log prior to try. A model trained with balanced classes needs 0.
+    """
 
     taus: tuple[float, ...] = (1.0, 0.5, 0.0)
 
@@ -20,6 +24,11 @@ class LogitAdjust:
         require_positive("The number of taus", len(self.taus))
 
     def __call__(self, task: Task) -> Fit:
+        """Subtract a multiple of the log of train's class shares from the ERM head's bias.
+
+        Args:
+            task: The features, labels and partition.
+        """
         labels = task.labels.classes(task.labelled(task.partition.erm, "train"))
         task.require_every_class(labels, "train")
         head, log_prior = erm_head(task), np.log(np.bincount(labels) / len(labels))

@@ -19,6 +19,7 @@ STOPS = (0.05, 0.1, 0.25, 0.5, 1)
 
 
 def _stops(steps: int) -> set[int]:
+    """The steps after which the heads are saved as candidates."""
     return {max(1, round(share * steps)) for share in STOPS}
 
 
@@ -29,7 +30,14 @@ def _require_grid(name: str, values: tuple[float, ...]) -> None:
 
 @dataclass(frozen=True)
 class Afr:
-    """Automatic feature reweighting (Qiu et al. 2023)."""
+    """Automatic feature reweighting (Qiu et al. 2023).
+
+    Attributes:
+        gammas: The values of γ to try. A row's weight falls as exp(−γ · the ERM head's probability of its class).
+        penalties: The strengths to try for the penalty on the squared distance from the ERM head.
+        rate: The learning rate. The gradient's norm is clipped at one.
+        steps: The most full-batch steps.
+    """
 
     gammas: tuple[float, ...] = (4.0, 10.0, 20.0, 1e2, 1e4)
     penalties: tuple[float, ...] = (0.0, 0.1, 0.3)
@@ -43,6 +51,11 @@ class Afr:
         require_positive("steps", self.steps)
 
     def __call__(self, task: Task) -> Fit:
+        """Fine-tune the ERM head on the pool, upweighting the rows whose class it gives a low probability.
+
+        Args:
+            task: The features, labels and partition.
+        """
         rows = task.labelled(task.partition.pool, POOL)
         rows = rows[capped(task.labels.classes(rows), task.random("rows"))]
         labels, scaling = task.labels.classes(rows), usual_scaling(task.features, rows)
@@ -70,7 +83,14 @@ class Afr:
 
 @dataclass(frozen=True)
 class GroupDro:
-    """Group DRO (Sagawa et al. 2020) on a fresh head."""
+    """Group DRO (Sagawa et al. 2020) on a fresh head.
+
+    Attributes:
+        etas: The values of η to try. Each step multiplies a group's weight by exp(η · its loss).
+        decays: The weight decays to try.
+        rate: The learning rate.
+        steps: The most full-batch steps.
+    """
 
     etas: tuple[float, ...] = (0.001, 0.01, 0.1)
     decays: tuple[float, ...] = (1e-4, 1e-2, 1e-1)
@@ -84,6 +104,11 @@ class GroupDro:
         require_positive("steps", self.steps)
 
     def __call__(self, task: Task) -> Fit:
+        """Fit a head on the pool, shifting weight toward the groups with the highest loss.
+
+        Args:
+            task: The features, labels and partition.
+        """
         rows = task.labelled(task.partition.pool, POOL, attributes=True)
         groups = task.labels.groups(rows)
         task.note_absent(groups, POOL)

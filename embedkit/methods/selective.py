@@ -13,12 +13,23 @@ from embedkit.core.task import Fit, NotApplicable, Task, fixed
 from embedkit.errors import EmbedkitError, require_choice, require_positive
 from embedkit.methods.retrain import SgdMethod
 
+# For each checkpoint or dropout rate: the settings that name it, and an array with an entry per row.
 Variants = list[tuple[dict[str, Any], np.ndarray]]
 
 
 @dataclass(frozen=True)
 class Selective(SgdMethod):
-    # The score is distance(p, q), where each is label, erm, early or dropout. None picks at random.
+    """LaBonte et al.'s SELF, which fine-tunes on the rows where two predictions differ most.
+
+    Attributes:
+        pair: The two predictions, each of label, erm, early or dropout. None picks rows at random.
+        rates: The learning rates to try.
+        sizes: The numbers of rows to try.
+        dropouts: The shares of the features to drop, if `pair` includes dropout.
+        distance: kl for KL(first ‖ second), or tv for total variation.
+        steps: The number of fine-tuning steps.
+    """
+
     pair: tuple[str, str] | None = fixed()
     rates: tuple[float, ...] = (1e-4, 1e-3, 1e-2)
     sizes: tuple[int, ...] = (20, 100, 500)
@@ -35,6 +46,14 @@ class Selective(SgdMethod):
             raise EmbedkitError(f"dropouts must lie between 0 and 1, not {self.dropouts}.")
 
     def __call__(self, task: Task) -> Fit:
+        """Fine-tune the model's head on the highest-scoring rows of the pool, with the classes balanced.
+
+        Args:
+            task: The features, labels and partition.
+
+        Raises:
+            NotApplicable: If the cache lacks the model's head, or early checkpoints that `pair` needs.
+        """
         head = task.own_head()
         pool = task.labelled(task.partition.pool, "the held-out pool")
         rankings = [(variant, pool[highest_first(scores)]) for variant, scores in self.scores(task, pool)]
@@ -57,7 +76,18 @@ class Selective(SgdMethod):
         return best
 
     def scores(self, task: Task, rows: np.ndarray) -> Variants:
-        """A score for each of `rows`, higher for the more useful, under each checkpoint or dropout rate."""
+        """Score rows by the distance between the two predictions. A higher score marks a more useful row.
+
+        Args:
+            task: Supplies the features, the head and the early checkpoints' logits.
+            rows: Row numbers of the pool.
+
+        Returns:
+            For each checkpoint or dropout rate, the settings that name it and a score per row.
+
+        Raises:
+            NotApplicable: If the cache lacks the model's head or the early checkpoints that `pair` needs.
+        """
         if self.pair is None:
             return [({}, task.random("pick").random(len(rows)))]
         firsts, seconds = (self._log_probabilities(task, rows, source) for source in self.pair)
@@ -68,7 +98,7 @@ class Selective(SgdMethod):
 
     def _log_probabilities(self, task: Task, rows: np.ndarray, source: str) -> Variants:
         if source == "label":
-            return [({}, log_one_hot(task.labels.classes(rows), task.classes))]
+            return [({}, _log_one_hot(task.labels.classes(rows), task.classes))]
         if source == "erm":
             return [({}, log_softmax(stacked_logits([task.own_head()], task.features, rows)[0]))]
         if source == "dropout":
@@ -79,7 +109,7 @@ class Selective(SgdMethod):
         early = {name: logits[rows] for name, logits in task.early_logits.items()}
         if not early or any(np.isnan(logits).any() for logits in early.values()):
             raise NotApplicable(
-                "the cache holds no early checkpoints' logits. Extract from a `train` run or with --early."
+                "the cache holds no logits of early checkpoints. Extract from a `train` run or with --early."
             )
         return [({"checkpoint": name}, log_softmax(logits)) for name, logits in early.items()]
 
@@ -90,25 +120,47 @@ class Selective(SgdMethod):
 
 
 def kl_divergence(log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-    """KL(p‖q) of each row, from log-probabilities so that nothing underflows."""
+    """KL(p ‖ q) for each row, from log-probabilities so that nothing underflows.
+
+    Args:
+        log_p: Log-probabilities as rows × classes. They may include −∞.
+        log_q: Log-probabilities of the same shape.
+    """
     return (np.exp(log_p) * (np.where(np.isneginf(log_p), 0, log_p) - log_q)).sum(axis=-1)
 
 
 def total_variation(log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+    """The total variation distance between two distributions, for each row.
+
+    Args:
+        log_p: Log-probabilities as rows × classes.
+        log_q: Log-probabilities of the same shape.
+    """
     return np.abs(np.exp(log_p) - np.exp(log_q)).sum(axis=-1) / 2
 
 
 DISTANCES = {"kl": kl_divergence, "tv": total_variation}
 
 
-def log_one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
+def _log_one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
     return np.where(labels[:, None] == np.arange(classes), 0.0, -np.inf)
 
 
 def dropout_log_probabilities(
     head: Head, features: Matrix, rows: np.ndarray, rates: tuple[float, ...], rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """For each rate, the head's prediction in one pass with that share of the features dropped."""
+    """Predict once for each dropout rate, with that share of the features dropped.
+
+    Args:
+        head: The head that predicts.
+        features: The features of all rows.
+        rows: The row numbers to predict.
+        rates: Dropout rates, each between 0 and 1.
+        rng: Decides which features are dropped.
+
+    Returns:
+        For each rate, log-probabilities as rows × classes.
+    """
     logits: list[list[np.ndarray]] = [[] for _ in rates]
     for block in blocks(rows, features.shape[1]):
         values = features[block]
@@ -120,13 +172,20 @@ def dropout_log_probabilities(
 
 
 def most_useful_first(task: Task, rows: np.ndarray) -> tuple[np.ndarray, str]:
-    """`rows` in the order of SELF's disagreement with the task's head, and what it is that disagrees.
+    """Rank rows for labelling by SELF's disagreement score.
 
-    No label is there yet to choose a checkpoint or a dropout rate, so all of them take turns.
+    There are no labels yet with which to choose a checkpoint or a dropout rate, so their rankings are interleaved.
+
+    Args:
+        task: Must have a head. Early checkpoints are used if it has them.
+        rows: Row numbers of the pool.
+
+    Returns:
+        `rows` in that order, and a phrase that names what the head was compared with.
     """
     variants, source = Selective(pair=("dropout", "erm")).scores(task, rows), "dropout"
     with suppress(NotApplicable):
         variants = [*Selective(pair=("early", "erm")).scores(task, rows), *variants]
         source = "an early checkpoint or dropout"
-    turns = np.column_stack([highest_first(scores) for _, scores in variants]).ravel()
-    return rows[turns[np.sort(np.unique(turns, return_index=True)[1])]], source
+    interleaved = np.column_stack([highest_first(scores) for _, scores in variants]).ravel()
+    return rows[interleaved[np.sort(np.unique(interleaved, return_index=True)[1])]], source

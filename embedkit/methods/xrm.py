@@ -19,7 +19,14 @@ TWIN_BATCH = 128
 
 @dataclass(frozen=True)
 class Xrm(SgdMethod):
-    """Cross-risk minimisation (Pezeshki et al. 2024), then a head with the groups that it found balanced."""
+    """Cross-risk minimisation (Pezeshki et al. 2024), which infers groups from the mistakes of two twin heads.
+
+    Attributes:
+        rates: The learning rates to try for the final head.
+        twin_rate: The twins' learning rate.
+        twin_steps: The twins' number of steps.
+        steps: The final head's number of steps.
+    """
 
     rates: tuple[float, ...] = (1e-4, 1e-3, 1e-2)
     twin_rate: float = 0.01
@@ -33,18 +40,23 @@ class Xrm(SgdMethod):
         require_positive("steps", self.steps)
 
     def __call__(self, task: Task) -> Fit:
+        """Infer the groups, then fit a fresh head with those groups balanced.
+
+        Args:
+            task: The features, labels and partition.
+        """
         rows, labels = unseen_rows(task)
         twins = self._twins(task, rows, labels)
-        doubt, wrong = _cross_mistakes(task, twins, rows)
+        error, wrong = _cross_mistakes(task, twins, rows)
         weights = balanced_weights(2 * labels + wrong)
         batches = draw_batches(len(rows), weights, self.steps, self.batch_size, task.random("batches"))
         (candidates,) = self.fit_candidates(task, rows, labels, [rows[batches]])
         best = self._choose(task, candidates, twins)
-        inferred = rows[wrong][highest_first(doubt[wrong])]
+        inferred = rows[wrong][highest_first(error[wrong])]
         return replace(best, settings={**best.settings, "mistakes": len(inferred)}, inferred=inferred)
 
     def _twins(self, task: Task, rows: np.ndarray, labels: np.ndarray) -> list[Head]:
-        """Each twin fits half of the rows, and relabels the other half as often as it is confident."""
+        """Each twin fits half of the rows, and relabels the other half with a chance that grows with its confidence."""
         rng, scaling = task.random("twins"), usual_scaling(task.features, rows)
         inputs, stack = (
             scaling.read(task.features, rows),
@@ -62,7 +74,7 @@ class Xrm(SgdMethod):
         return [scaling.to_head(weights) for weights in stack]
 
     def _choose(self, task: Task, candidates: list[Fit], twins: list[Head]) -> Fit:
-        """By the twins' groups, unless the user asked for another way."""
+        """Choose by the groups that the twins infer on the tune rows, unless the user asked for another criterion."""
         if task.choose_by not in ("auto", "inferred") or len(candidates) == 1:
             return task.choose(candidates)
         rows = task.labelled(task.partition.tune, "val")
@@ -72,7 +84,7 @@ class Xrm(SgdMethod):
 
 
 def _cross_mistakes(task: Task, twins: list[Head], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How much the twins doubt each row's class, and whether either of them gets it wrong."""
+    """For each row: one minus the twins' mean probability of its class, and whether either twin gets it wrong."""
     logits, labels = stacked_logits(twins, task.features, rows), task.labels.classes(rows)
-    doubt = 1 - softmax(logits)[:, np.arange(len(rows)), labels].mean(axis=0)
-    return doubt, (logits.argmax(axis=2) != labels).any(axis=0)
+    error = 1 - softmax(logits)[:, np.arange(len(rows)), labels].mean(axis=0)
+    return error, (logits.argmax(axis=2) != labels).any(axis=0)

@@ -8,9 +8,9 @@ from embedkit.core.groups import Groups
 from embedkit.core.head import Head
 from embedkit.solvers.arrays import cross_entropy
 
-PENALTY = 1e-3
+PENALTY = 1e-3  # L2
 SHARPNESS = 10.0
-# A group of this many rows counts half as much as a large one, since its loss is mostly luck.
+# A group of this many rows counts half as much as a large one, since its loss is mostly noise.
 HALF_TRUST = 2
 MOST_STEPS = 60
 MOST_MIXED_CLASSES = 32  # the weights between classes grow with the square of their number
@@ -18,6 +18,13 @@ MOST_MIXED_CLASSES = 32  # the weights between classes grow with the square of t
 
 @dataclass(frozen=True, eq=False)
 class Stacking:
+    """The result of `fit_stacking`.
+
+    Attributes:
+        head: Maps the inputs to a logit per class.
+        loss: The objective at that head, including the penalty.
+    """
+
     head: Head
     loss: float
 
@@ -32,8 +39,19 @@ def fit_stacking(
 ) -> Stacking:
     """Minimise `log Σ share · exp(sharpness · group's loss) / sharpness`, a soft maximum over the groups.
 
-    Input k is a score for class k. These share one factor, and each further weight is penalised. With many
-    classes, a class's score counts for that class alone, and so does its logit if the inputs end in those.
+    The class scores share one factor, and each further weight is penalised. With many classes, a class's score
+    counts for that class alone, and so does its logit if the inputs end in logits.
+
+    Args:
+        inputs: Out-of-fold scores as rows × columns. Column k is the score of class k; others may follow.
+        labels: Each row's class.
+        classes: The number of classes.
+        groups: The rows' groups.
+        sharpness: The larger it is, the closer the objective is to the worst group's loss.
+        ends_in_logits: Whether the last `classes` columns are the model's own logits.
+
+    Returns:
+        The head on the inputs, and its loss.
     """
     from scipy.optimize import minimize
 
@@ -57,14 +75,16 @@ def fit_stacking(
             logits += factor * columns[part]
         row_losses, residual = cross_entropy(logits, labels)
         losses = groups.total(row_losses) / counts
-        pulls = shares * np.exp(sharpness * (losses - losses.max()))
+        group_weights = shares * np.exp(sharpness * (losses - losses.max()))
         residual *= (
-            np.append(pulls / pulls.sum() / counts, 0)[groups.members].sum(axis=0).astype(columns.dtype)
+            np.append(group_weights / group_weights.sum() / counts, 0)[groups.members]
+            .sum(axis=0)
+            .astype(columns.dtype)
         )
         gradient = (residual @ mixed_columns.T).astype(np.float64)
         gradient[:, :-1] += PENALTY * free[:, :-1]
         along_shared = [np.vdot(residual, columns[part]) for part in shared] + PENALTY * factors
-        value = losses.max() + np.log(pulls.sum()) / sharpness
+        value = losses.max() + np.log(group_weights.sum()) / sharpness
         return value + PENALTY / 2 * (factors @ factors + (free[:, :-1] ** 2).sum()), np.append(
             along_shared, gradient
         )
