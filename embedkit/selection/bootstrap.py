@@ -1,4 +1,4 @@
-"""What the validation rows say: which head to use, and how sure that is."""
+"""Comparing heads on the same val rows: the winner, a bootstrap interval for its gain, and a test against chance."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,21 +11,28 @@ from embedkit.core.head import BLOCK_VALUES
 from embedkit.core.sampling import balanced_weights
 
 DRAWS = 2000
-TAIL = 0.025
-PRIOR_ROWS = 0.5  # Jeffreys': a group with no mistake in a few rows is not known to be perfect
-TIE_WITHIN = 3.0  # standard errors of a difference
+TAIL = 0.025  # on each side of a 95% interval
+PRIOR_ROWS = 0.5  # Jeffreys' prior: a group with no mistake in a few rows is not known to be perfect
+TIE_WITHIN = 3.0  # a difference of fewer standard errors than this may be a tie
 
 
 @dataclass(frozen=True)
 class Change:
-    """A figure of the current head and of its challenger."""
+    """A metric of the current head and of the head that it is compared with.
+
+    Attributes:
+        before: The current head's value.
+        after: The other head's value.
+        interval: A paired 95% interval for the difference, if one was computed.
+    """
 
     before: float
     after: float
-    interval: tuple[float, float] | None = None  # paired, 95%, for the difference
+    interval: tuple[float, float] | None = None
 
     @property
     def difference(self) -> float:
+        """`after` minus `before`."""
         return self.after - self.before
 
     @property
@@ -35,7 +42,12 @@ class Change:
 
 
 def accuracies(correct: np.ndarray, groups: Groups) -> np.ndarray:
-    """From heads × rows to heads × groups, for the groups that have rows."""
+    """Each head's accuracy on each group that has rows, as heads × groups.
+
+    Args:
+        correct: Whether each prediction is right, as heads × rows.
+        groups: The rows' groups.
+    """
     counts = groups.counts()
     return np.array([groups.total(hits) for hits in correct])[:, counts > 0] / counts[counts > 0]
 
@@ -47,31 +59,44 @@ def best_gain(
     preferred: np.ndarray | None = None,
     eligible: np.ndarray | None = None,
 ) -> tuple[int, Change]:
-    """The winner's place in `correct` (heads × rows, the current head first), and its change.
+    """Find the best alternative to the current head by worst-group accuracy, with an interval for its gain.
 
-    A head that is marked as `preferred`, and is ahead of the current one, wins unless another is more than a
-    standard error ahead of it. Only `eligible` heads can win, but the interval allows for a choice among all.
+    The interval allows for the minimum over groups and for the choice among all heads, eligible or not.
+
+    Args:
+        correct: Whether each prediction is right, as heads × rows, with the current head first.
+        groups: The rows' groups.
+        rng: For the bootstrap.
+        preferred: A mask of heads that, if they beat the current one, win unless another leads by a standard error.
+        eligible: A mask of heads. Another wins only if no alternative is eligible. None makes all eligible.
+
+    Returns:
+        The winner's index in `correct`, which is never 0, and the change in worst-group accuracy.
     """
-    seen, counts = accuracies(correct, groups), groups.effective_counts()
+    observed, counts = accuracies(correct, groups), groups.effective_counts()
     counts = counts[counts > 0]
-    errors = _standard_errors(seen, counts)
-    worst, worst_errors = seen.min(axis=1), errors[np.arange(len(seen)), seen.argmin(axis=1)]
-    head_start = (worst_errors * (False if preferred is None else preferred & (worst > worst[0])))[1:]
-    barred = 0 if eligible is None else 2 * ~eligible[1:]
-    winner = 1 + int(np.argmax(worst[1:] + head_start - barred))
+    errors = _standard_errors(observed, counts)
+    worst, worst_errors = observed.min(axis=1), errors[np.arange(len(observed)), observed.argmin(axis=1)]
+    bonus = (worst_errors * (False if preferred is None else preferred & (worst > worst[0])))[1:]
+    handicap = 0 if eligible is None else 2 * ~eligible[1:]
+    winner = 1 + int(np.argmax(worst[1:] + bonus - handicap))
 
-    gaps = seen - worst[:, None]
-    tied_gaps = _closed(gaps, np.hypot(errors, worst_errors[:, None]))
-    tied_spread = _standard_errors(worst[:, None] + tied_gaps, counts) / errors  # noise grows toward a half
+    # Near ties, between groups or between heads, may be real ties. Each end of the interval assumes the case
+    # that is least favourable to it.
+    gaps = observed - worst[:, None]
+    tied_gaps = _shrunk_gaps(gaps, np.hypot(errors, worst_errors[:, None]))
+    # An accuracy is noisier the nearer it is to one half, so a group that is moved toward a tie is rescaled.
+    tied_spread = _standard_errors(worst[:, None] + tied_gaps, counts) / errors
     behind = worst[1:].max() - worst[1:]
-    tied_behind = _closed(behind, np.hypot(worst_errors[1:], worst_errors[winner]))
+    tied_behind = _shrunk_gaps(behind, np.hypot(worst_errors[1:], worst_errors[winner]))
     overestimates, underestimates = [], []
-    for noise in _noise(correct, groups, seen, rng):
-        # The draws are skewed as suits one group's accuracy; the lowest of many ties is skewed the other way.
+    for noise in _noise(correct, groups, observed, rng):
+        # The draws have the skew of one group's accuracy. The minimum of many tied groups has the opposite
+        # skew, so both signs are tried.
         noise = np.stack([noise, -noise])
         apart, tied = (noise + gaps).min(axis=-1), (noise * tied_spread + tied_gaps).min(axis=-1)
-        overestimates.append(_of_winner(apart[..., 1:], head_start - tied_behind) - tied[..., 0])
-        underestimates.append(_of_winner(tied[..., 1:], head_start - behind) - apart[..., 0])
+        overestimates.append(_of_winner(apart[..., 1:], bonus - tied_behind) - tied[..., 0])
+        underestimates.append(_of_winner(tied[..., 1:], bonus - behind) - apart[..., 0])
     gain = worst[winner] - worst[0]
     low = gain - np.quantile(np.hstack(overestimates), 1 - TAIL, axis=1).max()
     high = gain - np.quantile(np.hstack(underestimates), TAIL, axis=1).min()
@@ -80,17 +105,21 @@ def best_gain(
 
 
 def beats_guessing(correct: np.ndarray, groups: Groups) -> np.ndarray:
-    """For each head, whether it is surely more accurate than any rule that ignores the input.
+    """For each head, whether it is significantly more accurate than any rule that ignores the input.
 
-    With the classes weighted equally, and the groups within each class, all such rules score one in `classes`.
+    With the classes weighted equally, and the groups within each class, all such rules score 1 / classes.
+
+    Args:
+        correct: Whether each prediction is right, as heads × rows.
+        groups: The rows' groups.
     """
-    seen, present = accuracies(correct, groups), groups.counts() > 0
+    observed, present = accuracies(correct, groups), groups.counts() > 0
     weights = balanced_weights(groups.classes[present])
-    variances = _standard_errors(seen, groups.effective_counts()[present]) ** 2
+    variances = _standard_errors(observed, groups.effective_counts()[present]) ** 2
     # Groups of different attributes share their rows, so at worst their errors add up.
     errors = np.sqrt(variances @ weights**2 * len(groups.members))
     chance = 1 / max(2, len(np.unique(groups.classes[present])))
-    return seen @ weights - chance > NormalDist().inv_cdf(1 - TAIL / len(correct)) * errors
+    return observed @ weights - chance > NormalDist().inv_cdf(1 - TAIL / len(correct)) * errors
 
 
 def _standard_errors(shares: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -98,21 +127,23 @@ def _standard_errors(shares: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.sqrt(smoothed * (1 - smoothed) / counts)
 
 
-def _closed(gaps: np.ndarray, errors: np.ndarray) -> np.ndarray:
+def _shrunk_gaps(gaps: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """The smallest gaps that are consistent with the observed ones and their standard errors."""
     return np.maximum(gaps - TIE_WITHIN * errors, 0)
 
 
-def _of_winner(errors: np.ndarray, standing: np.ndarray) -> np.ndarray:
-    """In each draw, the error of the challenger that would have won."""
-    return np.take_along_axis(errors, (errors + standing).argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
+def _of_winner(errors: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """In each draw, the estimation error of the head that would have won."""
+    return np.take_along_axis(errors, (errors + offsets).argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
 
 
 def _noise(
-    correct: np.ndarray, groups: Groups, seen: np.ndarray, rng: np.random.Generator
+    correct: np.ndarray, groups: Groups, observed: np.ndarray, rng: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """Seen less true accuracy by the Bayesian bootstrap, in blocks of draws × heads × groups.
+    """Draw observed minus true accuracy by the Bayesian bootstrap, in blocks of draws × heads × groups.
 
-    All heads and groups share a cluster's weight, which pairs them. Single rows that are alike are drawn as one.
+    All heads and groups share a cluster's weight, which pairs them. Single-row clusters with the same groups
+    and outcomes share one draw.
     """
     clusters = np.arange(correct.shape[1]) if groups.clusters is None else groups.clusters
     cluster_of, sizes = np.unique(clusters, return_inverse=True, return_counts=True)[1:]
@@ -126,12 +157,12 @@ def _noise(
     present = np.flatnonzero(groups.counts())
     places = [np.flatnonzero((members == group).any(axis=0)) for group in present]
     prior_scales = groups.counts()[present] / groups.effective_counts()[present]
-    size = max(1, BLOCK_VALUES // (len(copies) + seen.size))
+    size = max(1, BLOCK_VALUES // (len(copies) + observed.size))
     for start in range(0, DRAWS, size):
         draws = min(size, DRAWS - start)
         weights = rng.standard_gamma(shapes, (draws, len(shapes)))[:, draw_of] * scales
-        right, wrong = rng.standard_gamma(PRIOR_ROWS, (2, draws, *seen.shape)) * prior_scales
+        right, wrong = rng.standard_gamma(PRIOR_ROWS, (2, draws, *observed.shape)) * prior_scales
         for group, place in enumerate(places):
             right[..., group] += weights[:, place] @ hits[:, place].T
             wrong[..., group] += weights[:, place] @ (1 - hits[:, place].T)
-        yield seen - right / (right + wrong)
+        yield observed - right / (right + wrong)

@@ -1,4 +1,4 @@
-"""What the validation rows say: which head to use, and how sure that is."""
+"""Cross-validating methods on the val rows, and recommending one from their out-of-fold predictions."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,22 +22,45 @@ CALIBRATION_BINS = 10
 
 @dataclass(frozen=True)
 class Recommendation:
-    method: str  # the best on val: the challenger if it is ahead and beats guessing, or else the current head
-    seed: int  # that method's first; no score chooses it
-    reliable: bool  # whether the whole interval of the gain in worst-group accuracy lies above zero
-    current: str  # the method that stands for the head in use
-    challenger: str  # the best of the others
+    """Which method's head to use, with the out-of-fold evidence.
+
+    Attributes:
+        method: The challenger if it is ahead and beats guessing; otherwise `current`.
+        seed: That method's first seed. It is not chosen by any score.
+        reliable: Whether `method` is the challenger, and the whole interval of its gain lies above zero.
+        current: The method that represents the head in use.
+        challenger: The best of the other methods.
+        worst_group_accuracy: The change from `current` to `challenger`, with an interval.
+        mean_accuracy: The same for accuracy over all rows.
+        train_weighted_accuracy: The same with groups weighted as in train; None if those weights are unknown.
+        calibration_error: The same for the expected calibration error.
+        rows: The number of labelled val rows behind these figures.
+        grouped_by: The attributes that define the groups. Empty if the groups are the classes.
+        candidates: Each method's out-of-fold worst-group accuracy.
+        guessing: The methods that are not significantly better than chance on those rows.
+    """
+
+    method: str
+    seed: int
+    reliable: bool
+    current: str
+    challenger: str
     worst_group_accuracy: Change
     mean_accuracy: Change
     train_weighted_accuracy: Change | None
     calibration_error: Change
-    rows: int  # the labelled val rows behind these figures
-    grouped_by: tuple[str, ...]  # their attributes; none means that the groups are the classes
-    candidates: Mapping[str, float]  # each method's worst-group accuracy on them, out of fold
-    guessing: tuple[str, ...] = ()  # the methods that those rows cannot tell from guessing
+    rows: int
+    grouped_by: tuple[str, ...]
+    candidates: Mapping[str, float]
+    guessing: tuple[str, ...] = ()
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Recommendation":
+        """Rebuild a recommendation from its JSON form.
+
+        Args:
+            values: The fields by name, as `dataclasses.asdict` gives them.
+        """
         changes = {
             name: Change(value["before"], value["after"], value["interval"] and tuple(value["interval"]))
             for name, value in values.items()
@@ -49,11 +72,25 @@ class Recommendation:
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
+    """The outcome of a head's predictions on some rows.
+
+    Attributes:
+        correct: Whether each row is predicted correctly.
+        confidence: Each row's probability of the predicted class.
+    """
+
     correct: np.ndarray
-    confidence: np.ndarray  # the probability of the predicted class
+    confidence: np.ndarray
 
     @classmethod
     def of(cls, head: Head, features: Features, rows: np.ndarray) -> "Predictions":
+        """Predict some rows, and compare the predictions with their labels.
+
+        Args:
+            head: The head that predicts.
+            features: The features and labels of all rows.
+            rows: The numbers of labelled rows.
+        """
         logits = stacked_logits([head], features.values, rows)[0]
         return cls(logits.argmax(axis=1) == features.rows.labels.codes[rows], softmax(logits).max(axis=1))
 
@@ -73,13 +110,30 @@ def predict_fold(
     choose_by: str,
     rows: np.ndarray,
 ) -> Predictions:
+    """Fit a method without one fold, and predict that fold.
+
+    Args:
+        method: The method to fit.
+        features: The features and labels of all rows.
+        partition: A partition that hides the fold, from `CrossValidation.without`.
+        seed: For the method's random streams.
+        device: Where minibatch methods run.
+        choose_by: The criterion by which the method chooses among its candidates.
+        rows: The fold's row numbers.
+    """
     head = method.run(make_task(method, features, partition, seed, device, choose_by)).head
     return Predictions.of(head, features, rows)
 
 
 @dataclass(frozen=True, eq=False)
 class CrossValidation:
-    """The held-out rows on which the methods are compared, and their folds."""
+    """The held-out rows on which the methods are compared, and their folds.
+
+    Attributes:
+        features: The features and labels of all rows.
+        partition: The partition before any fold is hidden.
+        rows: The numbers of the rows that are predicted and scored.
+    """
 
     features: Features
     partition: Partition
@@ -89,17 +143,24 @@ class CrossValidation:
     def of(
         cls, features: Features, partition: Partition, excluded: np.ndarray | None = None
     ) -> "CrossValidation":
-        """On the labelled held-out rows, less the `excluded` ones."""
+        """Set up cross-validation on the labelled held-out rows.
+
+        Args:
+            features: The features and labels of all rows.
+            partition: Says which rows are held out.
+            excluded: Row numbers that may be fitted on but are not scored.
+        """
         rows = np.setdiff1d(partition.held_out, [] if excluded is None else excluded)
         return cls(features, partition, rows[features.rows.labels.known[rows]])
 
     @cached_property
     def objective(self) -> Objective:
+        """The groups in which `rows` are scored."""
         return Objective.for_choosing(self.features.rows.take(self.rows))
 
     @cached_property
     def folds(self) -> list[np.ndarray]:
-        """Positions in `rows`. Whole clusters are dealt so that each fold has its share of each group and role."""
+        """Each fold's positions in `rows`. Folds are stratified by group and role, and keep clusters whole."""
         clusters = self.features.rows.clusters_of(self.rows)
         first, cluster_of = np.unique(clusters, return_index=True, return_inverse=True)[1:]
         shuffled, pooled = stream(0, "folds").permutation(len(first)), np.isin(self.rows, self.partition.pool)
@@ -108,7 +169,11 @@ class CrossValidation:
         return [np.flatnonzero(fold_of == fold) for fold in range(min(FOLDS, len(first)))]
 
     def without(self, fold: np.ndarray) -> Partition:
-        """The partition with a fold's clusters among the test rows, which hides their labels."""
+        """The partition with a fold's clusters moved to test, which hides their labels from methods.
+
+        Args:
+            fold: One of `folds`.
+        """
         whole, known = self.partition, self.features.rows
         hidden = whole.held_out[known.related(whole.held_out, self.rows[fold])]
         pool, tune = np.setdiff1d(whole.pool, hidden), np.setdiff1d(whole.tune, hidden)
@@ -116,6 +181,11 @@ class CrossValidation:
         return with_every_class_in_pool(rest, known) if self.features.roles is None else rest
 
     def joined(self, by_fold: Sequence[Predictions]) -> Predictions:
+        """Combine the folds' predictions, in the order of `rows`.
+
+        Args:
+            by_fold: The predictions for each of `folds`.
+        """
         order = np.argsort(np.concatenate(self.folds))
         return Predictions(
             np.concatenate([part.correct for part in by_fold])[order],
@@ -123,6 +193,11 @@ class CrossValidation:
         )
 
     def score(self, predictions: Predictions) -> Scores:
+        """Score out-of-fold predictions by group.
+
+        Args:
+            predictions: In the order of `rows`.
+        """
         return self.objective.score(predictions.correct, self.features.rows.take(self.partition.erm))
 
     def recommend(
@@ -132,15 +207,22 @@ class CrossValidation:
         seeds: Mapping[str, int],
         preferred: Collection[str] = (),
     ) -> Recommendation:
-        """Set the best of the other methods against `current`. `seeds` has the seed of each method's head."""
+        """Compare the best of the other methods with the current one, and recommend one of the two.
+
+        Args:
+            predictions: Each method's out-of-fold predictions, by name.
+            current: The name of the method that represents the head in use.
+            seeds: The seed of each method's head.
+            preferred: The methods that win a near tie.
+        """
         names, groups = [current, *(name for name in predictions if name != current)], self.objective.groups
         correct = np.array([predictions[name].correct for name in names])
-        informed = beats_guessing(correct, groups)
+        above_chance = beats_guessing(correct, groups)
         winner, gain = best_gain(
-            correct, groups, stream(0, "gain"), np.isin(names, list(preferred)), informed
+            correct, groups, stream(0, "gain"), np.isin(names, list(preferred)), above_chance
         )
-        everyone = by_class(np.zeros(len(self.rows), int), ("all",), groups.clusters)
-        challenger, ahead = names[winner], bool(informed[winner] and gain.difference > 0)
+        one_group = by_class(np.zeros(len(self.rows), int), ("all",), groups.clusters)
+        challenger, ahead = names[winner], bool(above_chance[winner] and gain.difference > 0)
         method = challenger if ahead else current
         scores = {name: self.score(predictions[name]) for name in names}
         was, now = scores[current].train_weighted_accuracy, scores[challenger].train_weighted_accuracy
@@ -151,11 +233,11 @@ class CrossValidation:
             current,
             challenger,
             gain,
-            best_gain(correct[[0, winner]], everyone, stream(0, "mean"))[1],
+            best_gain(correct[[0, winner]], one_group, stream(0, "mean"))[1],
             None if was is None or now is None else Change(was, now),
             Change(predictions[current].calibration_error, predictions[challenger].calibration_error),
             len(self.rows),
             self.objective.grouped_by,
             {name: scores[name].worst_group_accuracy for name in names},
-            tuple(name for name, sure in zip(names, informed, strict=True) if not sure),
+            tuple(name for name, above in zip(names, above_chance, strict=True) if not above),
         )

@@ -1,4 +1,4 @@
-"""Running a method, and scoring the one head that it chose."""
+"""Running a method, and scoring a head on the test rows, with checks for what the groups alone could hide."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -13,12 +13,19 @@ from embedkit.core.objective import Objective
 from embedkit.core.splits import Partition
 from embedkit.core.task import Features, Fit, Method, NotApplicable, make_task
 
+# A class's rows without an attribute are checked if there are this many, or as many as in the smallest group.
 FEWEST_UNGROUPED = 10
 
 
 @dataclass(frozen=True)
 class Picked:
-    """The rows that a selective method fitted on. Their groups are looked up afterwards, for the record."""
+    """The rows that a selective method fitted on.
+
+    Attributes:
+        ids: Their ids.
+        groups: How many are in each group. This is looked up after the fit, for the results only.
+        accuracy: The new head's accuracy on them.
+    """
 
     ids: tuple[str, ...]
     groups: Mapping[str, int]
@@ -27,6 +34,20 @@ class Picked:
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """One method's head for one seed, with its test scores.
+
+    Attributes:
+        method: The method's name.
+        seed: The seed of this fit.
+        settings: The settings that the method used or chose.
+        labels_used: How many class labels and how many attribute labels it read.
+        test: The scores on the test rows.
+        head: The head, which acts on raw features.
+        picked: The rows that a selective method fitted on.
+        inferred: The ids of the rows that the method inferred to be a minority.
+        notes: What the user should be told about this fit.
+    """
+
     method: str
     seed: int
     settings: Mapping[str, Any]
@@ -34,11 +55,11 @@ class Result:
     test: Scores
     head: Head
     picked: Picked | None = None
-    inferred: tuple[str, ...] | None = None  # ids of the rows that the method took for a minority
+    inferred: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """All but the head, as plain values."""
+        """Everything but the head, as values that JSON can hold."""
         return {
             "method": self.method,
             "seed": self.seed,
@@ -59,6 +80,22 @@ def run_method(
     device: str = "cpu",
     choose_by: str = "auto",
 ) -> Result:
+    """Fit a method, and score its head on the test rows.
+
+    Args:
+        method: The method to fit.
+        features: The features and labels of all rows.
+        partition: The role of each row.
+        seed: For the method's random streams.
+        device: Where minibatch methods run.
+        choose_by: The criterion by which the method chooses among its candidates.
+
+    Returns:
+        The head, its scores, and a record of the fit.
+
+    Raises:
+        NotApplicable: If the cache lacks what the method needs. The message names the method.
+    """
     task = make_task(method, features, partition, seed, device, choose_by)
     try:
         fit = method.run(task)
@@ -81,19 +118,39 @@ def run_method(
 
 
 def fitted_rows(features: Features, partition: Partition) -> np.ndarray:
-    """The rows that the backbone or any head may have learnt from."""
+    """The numbers of the rows that the backbone or any head may have learnt from.
+
+    Args:
+        features: Says which rows have labels.
+        partition: The role of each row.
+    """
     held_out = partition.held_out
     return np.union1d(partition.erm, held_out[features.rows.labels.known[held_out]])
 
 
 def correct(head: Head, features: Features, rows: np.ndarray) -> np.ndarray:
+    """Whether a head predicts the class of each row.
+
+    Args:
+        head: The head that predicts.
+        features: The features and labels of all rows.
+        rows: The row numbers to predict.
+    """
     return stacked_predictions([head], features.values, rows)[0] == features.rows.labels.codes[rows]
 
 
 def evaluate(
     head: Head, features: Features, rows: np.ndarray, train: np.ndarray, fitted: np.ndarray | None = None
 ) -> Scores:
-    """Score the labelled ones of `rows`. `fitted` are the rows that the head or its backbone may have seen."""
+    """Score a head by group, with checks on rows that lack an attribute, are unreadable, or are copies.
+
+    Args:
+        head: The head to score.
+        features: The features and labels of all rows.
+        rows: The row numbers to score. Those without a class are skipped.
+        train: The rows whose group shares give the train-weighted accuracy.
+        fitted: The rows that the head or its backbone may have seen. None skips the check for copies.
+    """
     known = features.rows
     rows = rows[known.labels.known[rows]]
     objective, hits = Objective.for_reporting(known.take(rows)), correct(head, features, rows)
@@ -113,19 +170,20 @@ def evaluate(
 
 
 def _without_attribute(objective: Objective, hits: np.ndarray, scores: Scores) -> tuple[GroupScore, ...]:
-    """By class, the rows that are in no group, where they are enough to hide one."""
+    """Score each class's rows that lack an attribute, if there are enough of them to contain a failing group."""
     rows = objective.rows
     if not objective.grouped_by:
         return ()
     lacking = [~rows.has_attribute]
     lacking += [~rows.attributes[n].known for n in objective.grouped_by if len(rows.attributes[n].names) > 1]
-    loose, names = np.any(lacking, axis=0), tuple(f"{name}, without attribute" for name in rows.classes)
-    found = group_scores(hits[loose], by_class(rows.labels.codes, names, rows.clusters).take(loose))
+    ungrouped, names = np.any(lacking, axis=0), tuple(f"{name}, without attribute" for name in rows.classes)
+    found = group_scores(hits[ungrouped], by_class(rows.labels.codes, names, rows.clusters).take(ungrouped))
     fewest = min(FEWEST_UNGROUPED, *(group.count for group in scores.groups))
     return tuple(group for group in found if group.count >= fewest)
 
 
 def _with_unreadable(group: GroupScore, lost: int) -> GroupScore:
+    """A group's score with its `lost` unreadable rows counted as wrong."""
     count, hits = group.count + lost, round(group.accuracy * group.count)
     name = f"{group.name}, with unreadable rows as wrong"
     return GroupScore(name, count, hits / count, wilson_interval(hits, count))
