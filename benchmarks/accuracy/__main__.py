@@ -48,13 +48,14 @@ def _arguments() -> argparse.Namespace:
         metavar="NAME",
         help="run only this; keep the others' last scores",
     )
+    add("--waterbirds", type=Path, metavar="DIR", help="holds metadata.csv of Waterbirds and its pictures")
     add("--tuning-only", action="store_true", help="leave out the tasks set aside; use this while developing")
     add("--speed", action="store_true", help="time auto against dfr instead")
     return parser.parse_args()
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    folders = Folders(arguments.data, arguments.fashion, arguments.work)
+    folders = Folders(arguments.data, arguments.fashion, arguments.work, arguments.waterbirds)
     asked = [task for task in TASKS if task.name in (arguments.task or [task.name])]
     asked = [task for task in asked if not (task.aside and arguments.tuning_only)]
     lacking = {task.name: lack for task in asked if (lack := folders.lacks(task.source))}

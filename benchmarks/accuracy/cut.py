@@ -25,13 +25,19 @@ def cut_rows(records: Records, cut: Cut, seed: int, keep_train: bool) -> tuple[n
     paths = np.array([record["path"] for record in records], object)
     _, values, classes, _ = zip(*(path.split("/") for path in paths), strict=True)
     labels, cue = _merged(cut.classes, classes), _merged(cut.values, values)
+    if cut.subclasses:
+        place = {part: index for name in cut.classes for index, part in enumerate(name.split("+"))}
+        cue = Categorical(cut.values, np.array([place.get(name, MISSING) for name in classes], np.int32))
     origins = np.unique([record.get("origin", record["path"]) for record in records], return_inverse=True)[1]
     splits = np.array([0 if keep_train and record["split"] == "train" else MISSING for record in records])
-    sizes = {"test": (cut.test, cut.test), "val": cut.val, **({} if keep_train else {"train": cut.train})}
-    rng = stream(seed, "cut")
-    for split, label, value in product(sizes, range(len(cut.classes)), range(len(cut.values))):
+    rng, wanted = stream(seed, "cut"), ("test", "val") if keep_train else ("test", "val", "train")
+    for split, label, value in product(wanted, range(len(cut.classes)), range(len(cut.values))):
         free = (labels.codes == label) & (cue.codes == value) & ~np.isin(origins, origins[splits != MISSING])
-        size = sizes[split][value != label % len(cut.values)]
+        size = cut.sizes(split)[label, value]
         splits[rng.choice(np.flatnonzero(free), size, replace=False)] = SPLITS.index(split)
     drawn = np.flatnonzero(splits != MISSING)
-    return drawn, Rows(paths, labels, {"cue": cue}, splits.astype(np.int8)).take(drawn)
+    rows = Rows(paths, labels, {"cue": cue}, splits.astype(np.int8)).take(drawn)
+    wrong = (rows.splits != SPLITS.index("test")) & (rng.random(len(rows)) < cut.wrong_labels)
+    rows.labels.codes[wrong] += rng.integers(1, len(cut.classes), wrong.sum(), np.int32)
+    rows.labels.codes[wrong] %= len(cut.classes)
+    return drawn, rows

@@ -63,6 +63,19 @@ CUES: dict[str, tuple[Callable[[Image.Image, str, Rng], np.ndarray], tuple[str, 
 }
 
 
+def _both(first: str, second: str) -> tuple[Callable[[Image.Image, str, Rng], np.ndarray], tuple[str, ...]]:
+    """Two cues at once. One of them, tint or grain, is laid over a picture that the other has drawn."""
+    under, over = (second, first) if first == "tint" else (first, second)
+
+    def paint(picture: Image.Image, value: str, rng: Rng) -> np.ndarray:
+        values, plain = dict(zip((first, second), value.split("&"), strict=True)), 255 * (over == "tint")
+        drawn = CUES[under][0](picture, values[under], rng)
+        layer = CUES[over][0](Image.new("L", picture.size, plain), values[over], rng)
+        return drawn * layer if over == "tint" else drawn + layer
+
+    return paint, tuple(f"{a}&{b}" for a in CUES[first][1] for b in CUES[second][1])
+
+
 def _originals(dataset: str, fashion: Path) -> tuple[np.ndarray, np.ndarray]:
     """Grey pictures, and the name of each one's class."""
     if dataset == "digits":
@@ -77,7 +90,7 @@ def _originals(dataset: str, fashion: Path) -> tuple[np.ndarray, np.ndarray]:
 def draw(data: Drawn, fashion: Path, folder: Path) -> list[dict[str, str]]:
     """Write the pictures, and return a record of each. Where originals run short, `origin` repeats."""
     originals, labels = _originals(data.dataset, fashion)
-    paint, values = CUES[data.cue]
+    paint, values = _both(*data.cue.split("*")) if "*" in data.cue else CUES[data.cue]
     rng, records = stream(0, data.name), []
     for label in data.classes:
         dealt = np.resize(rng.permutation(np.flatnonzero(labels == label)), (len(values), data.per_group))

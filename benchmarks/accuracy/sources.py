@@ -9,11 +9,12 @@ import numpy as np
 import embedkit
 from benchmarks.accuracy.cut import Records, cut_rows
 from benchmarks.accuracy.pictures import FASHION_FILES, draw
-from benchmarks.accuracy.tasks import MNLI, PACS, Cut, Drawn, Source
+from benchmarks.accuracy.tasks import MNLI, PACS, WATERBIRDS, Cut, Drawn, Source
 from embedkit.core.rows import SPLITS
+from embedkit.core.sampling import stream
 from embedkit.core.task import Features
 
-ATTRIBUTES = {PACS: "style", MNLI: "negation"}
+ATTRIBUTES = {PACS: "style", MNLI: "negation", WATERBIRDS: "place"}
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,13 @@ class Folders:
     data: Path | None
     fashion: Path
     work: Path
+    waterbirds: Path | None = None
 
     def lacks(self, source: Source) -> str | None:
         """What the user must supply before this source can be built."""
         data = source.data
+        if data == WATERBIRDS:
+            return None if self.waterbirds else "needs --waterbirds, the folder of its metadata.csv"
         if isinstance(data, str):
             found = self.data and (self.data / data / "manifest.csv").is_file()
             return None if found else f"needs --data, a folder that holds {data}/manifest.csv"
@@ -60,7 +64,26 @@ def _for_training(records: Records, cut: Cut) -> Records:
     ]
 
 
+def _waterbirds(folder: Path) -> Records:
+    """With a fifth of train in place of the official val, whose groups are balanced."""
+    records = [record for record in _read(folder / "metadata.csv") if record["split"] != "1"]
+    moved = stream(0, "val").random(len(records)) < 0.2
+    return [
+        {
+            "path": str(folder.absolute() / record["img_filename"]),
+            "label": ("landbird", "waterbird")[int(record["y"])],
+            "place": ("land", "water")[int(record["place"])],
+            "split": "test" if record["split"] == "2" else "val" if to_val else "train",
+        }
+        for record, to_val in zip(records, moved, strict=True)
+    ]
+
+
 def _manifest(source: Source, folders: Folders) -> Path:
+    if source.data == WATERBIRDS:
+        assert folders.waterbirds
+        _write(manifest := folders.work / "waterbirds.csv", _waterbirds(folders.waterbirds))
+        return manifest
     if isinstance(source.data, str):
         assert folders.data
         return folders.data / source.data / "manifest.csv"
