@@ -1,1 +1,1 @@
-"""Users' tables and folders, and the benchmarks."""
+"""Reading users' tables and folders, splitting their rows, and reading and downloading the benchmarks."""

@@ -1,4 +1,4 @@
-"""Fetching a file resumably and with the right checksum, and unpacking archives."""
+"""Resumable downloads with checksums, and safe unpacking of archives."""
 
 import hashlib
 import math
@@ -25,15 +25,20 @@ from embedkit.progress import log, progress
 
 MEBIBYTE = 1 << 20
 TIMEOUT_SECONDS = 60
-ATTEMPTS = 5  # at one source, as long as each brings more of the file
+ATTEMPTS = 5  # per source, as long as each attempt makes progress
 
 
-class _Failed(Exception):
-    """This attempt did not bring the file. Faults of the disk are not of this kind: no source mends them."""
+class _DownloadFailed(Exception):
+    """A download attempt failed. Disk errors are not of this type, because another source would not help."""
 
 
 def checksum(path: Path, algorithm: str) -> str:
-    """As the catalog writes it. `git-blob` is the id that git gives the file."""
+    """Return a file's checksum as the catalog writes it, `ALGORITHM:HEX`.
+
+    Args:
+        path: The file.
+        algorithm: A name that `hashlib` knows, or `git-blob` for the id that git gives the file.
+    """
     digest = (
         hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
         if algorithm == "git-blob"
@@ -44,6 +49,12 @@ def checksum(path: Path, algorithm: str) -> str:
 
 
 def is_intact(path: Path, download: Download) -> bool:
+    """Return whether a file has the checksum of the original or, with a warning, of a known mirror.
+
+    Args:
+        path: The local file.
+        download: Its entry in the catalog.
+    """
     found = checksum(path, download.checksum.partition(":")[0])
     if found == download.mirror_checksum:
         log.warning("%s is a mirror's copy, whose bytes differ from the original's.", download.file)
@@ -51,15 +62,23 @@ def is_intact(path: Path, download: Download) -> bool:
 
 
 def fetch(download: Download, path: Path) -> dict[str, str]:
-    """Bring the file to `path`. If no source has it, returns why each failed, and keeps what may be resumed."""
+    """Download a file from the first source that has it. Partial downloads are kept, to be resumed.
+
+    Args:
+        download: The file's entry in the catalog.
+        path: The destination, which appears only once the checksum matches.
+
+    Returns:
+        Why each source failed, by URL. Empty on success.
+    """
     failures = {}
     for url in download.sources:
         log.info("Fetching %s", url)
-        # A part for each source, so that one's error page never overwrites another's progress.
+        # One partial file per source, so that one's error page never overwrites another's progress.
         part = path.with_name(f".{path.name}.{fingerprint(url)[:8]}.part")
         try:
             _complete(part, url, download)
-        except _Failed as failure:
+        except _DownloadFailed as failure:
             log.info("That failed: %s.", failure)
             failures[url] = str(failure)
             continue
@@ -77,16 +96,16 @@ def _complete(part: Path, url: str, download: Download) -> None:
         before = _size(part)
         try:
             resumed = _transfer(part, url, download)
-        except _Failed:
+        except _DownloadFailed:
             if not attempts_left or _size(part) <= before:
                 raise
             continue
         if is_intact(part, download):
             return
         part.unlink()
-        if not resumed:  # otherwise the fault may lie in the old part
+        if not resumed:  # otherwise the bytes from before may be the damaged ones, so start again
             break
-    raise _Failed("it sent a file with another checksum")
+    raise _DownloadFailed("it sent a file with another checksum")
 
 
 def _size(part: Path) -> int:
@@ -94,7 +113,7 @@ def _size(part: Path) -> int:
 
 
 def _transfer(part: Path, url: str, download: Download) -> bool:
-    """Write what the source has into `part`. Returns whether the bytes that were there were kept."""
+    """Download into `part`, and return whether the bytes already there were kept."""
     start = _size(part)
     with _network():
         response = _request(url, start, download.size)
@@ -107,12 +126,12 @@ def _transfer(part: Path, url: str, download: Download) -> bool:
         part.open("ab" if start else "wb") as file,
         progress(download.file, expected, "MiB") as advance,
     ):
-        # An answer that is longer than the file is not the file, and its checksum will say so.
+        # Stop reading a response that is longer than the file. It then fails the checksum.
         while file.tell() <= (download.size or math.inf):
             with _network():
                 chunk = response.read(MEBIBYTE)
             if not chunk and response.length:
-                raise _Failed("the connection closed early")
+                raise _DownloadFailed("the connection closed early")
             if not chunk:
                 break
             file.write(chunk)
@@ -144,13 +163,22 @@ def _network() -> Iterator[None]:
     try:
         yield
     except HTTPError as error:
-        raise _Failed(f"HTTP {error.code}") from error
+        raise _DownloadFailed(f"HTTP {error.code}") from error
     except (OSError, HTTPException) as error:
-        raise _Failed(str(getattr(error, "reason", error))) from error
+        raise _DownloadFailed(str(getattr(error, "reason", error))) from error
 
 
 def unpack(archive: Path, wanted: Collection[str], folder: Path) -> None:
-    """Put the files or folders named `wanted`, from any depth, into `folder`. Each appears whole or not at all."""
+    """Extract some files or folders of an archive. Each appears whole or not at all.
+
+    Args:
+        archive: A zip or tar file.
+        wanted: The names to extract, which may lie at any depth.
+        folder: Where to put them.
+
+    Raises:
+        EmbedkitError: If the archive is damaged or unsafe, or lacks one of the names.
+    """
     staging = folder / f".{archive.name}.unpacking"
     remove(staging)
     try:
@@ -158,7 +186,7 @@ def unpack(archive: Path, wanted: Collection[str], folder: Path) -> None:
         paths = [path for path in staging.rglob("*") if path.name in wanted and "__MACOSX" not in path.parts]
         found = {path.name: path for path in sorted(paths, key=lambda path: -len(path.parts))}
         if absent := [name for name in wanted if name not in found]:
-            raise EmbedkitError(f"{archive} does not hold {some(absent)}. Fetch the archive from its makers.")
+            raise EmbedkitError(f"{archive} does not hold {some(absent)}. Download the original archive.")
         for name, path in found.items():
             path.replace(folder / name)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
@@ -172,21 +200,21 @@ def unpack(archive: Path, wanted: Collection[str], folder: Path) -> None:
 def _extract_all(archive: Path, folder: Path) -> None:
     if archive.suffix == ".zip":
         with zipfile.ZipFile(archive) as zipped:
-            _require_plain(
+            _require_safe_entries(
                 {entry.filename: S_ISLNK(entry.external_attr >> 16) for entry in zipped.infolist()}
             )
             return zipped.extractall(folder)
     if not hasattr(tarfile, "data_filter"):
         raise EmbedkitError(
-            f"Unpacking {archive} safely needs Python 3.11.4. Unpack it into its folder yourself."
+            f"Unpacking {archive} safely needs Python 3.11.4 or later. Unpack it into its folder yourself."
         )
     with tarfile.open(archive) as opened:
-        _require_plain({entry.name: entry.issym() or entry.islnk() for entry in opened})
+        _require_safe_entries({entry.name: entry.issym() or entry.islnk() for entry in opened})
         return opened.extractall(folder, filter="data")
 
 
-def _require_plain(links: Mapping[str, bool]) -> None:
-    """The libraries would keep some links and rewrite some paths. No benchmark has either."""
+def _require_safe_entries(links: Mapping[str, bool]) -> None:
+    """Reject all links and escaping paths. The libraries would keep or rewrite some; no benchmark has any."""
     for name, is_link in links.items():
         if is_link or (path := PureWindowsPath(name)).anchor or ".." in path.parts:
             raise tarfile.TarError(f"{name!r} is a link or lies outside its folder")

@@ -1,4 +1,4 @@
-"""A table of examples, checked and coded."""
+"""`Data`, which says where the examples are, and `Manifest`, their table after checking and encoding."""
 
 import re
 import unicodedata
@@ -11,9 +11,7 @@ import numpy as np
 
 from embedkit.core.rows import Categorical, Rows
 from embedkit.data.tables import Table
-from embedkit.digests import (
-    value_digests,
-)
+from embedkit.digests import value_digests
 from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.inputs import KINDS
 from embedkit.inputs.base import Faults, InputKind
@@ -22,6 +20,7 @@ INPUT_COLUMNS = tuple(column for kind in KINDS.values() for column in kind.colum
 COLUMNS = (*INPUT_COLUMNS, "label", "split", "id")
 MOST_CLASSES = 10_000
 MOST_ATTRIBUTE_VALUES = 500
+MOST_LISTED = 100  # unreadable inputs that one message names
 SPLIT_CODES = {
     name: code
     for code, names in enumerate(
@@ -29,8 +28,6 @@ SPLIT_CODES = {
     )
     for name in names.split()
 }
-
-MOST_LISTED = 100
 
 
 @dataclass(frozen=True)
@@ -68,10 +65,16 @@ class Data:
             require_choice("kind of column", role, COLUMNS)
 
     def column(self, role: str) -> str:
+        """Return the name that a standard column has in this table.
+
+        Args:
+            role: One of `COLUMNS`, such as "label".
+        """
         return self.columns.get(role, role)
 
     @property
     def wanted(self) -> list[str]:
+        """The names of all columns to read, where they exist."""
         return [
             *map(self.column, COLUMNS),
             *(self.attributes or ["attribute"]),
@@ -81,14 +84,29 @@ class Data:
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    source: str  # for messages
+    """A checked table of examples.
+
+    Attributes:
+        source: Its name in messages.
+        rows: The ids, labels, attributes and splits.
+        row_numbers: Each row's number as the user sees it in the source.
+        kind: The kind of input. None if there is no input column.
+        inputs: One input per row, as `kind` parsed it.
+        split_seed: None if the source has a split. Otherwise all rows are val until one is generated.
+        allow_overlap: Whether test inputs may also occur outside test.
+        benchmark: Its name in the catalog, if it is a benchmark.
+        subjects: Each row's patient, video or author, if a column was named.
+        held_out: Whether the user states that the model saw none of these rows.
+    """
+
+    source: str
     rows: Rows
-    row_numbers: Sequence[int]  # as the user sees them in the source
-    kind: InputKind | None  # None where there is no input column
-    inputs: Sequence[Any]  # as the kind has parsed them
-    split_seed: int | None = None  # set if there is no split; all rows are then val until one is made
+    row_numbers: Sequence[int]
+    kind: InputKind | None
+    inputs: Sequence[Any]
+    split_seed: int | None = None
     allow_overlap: bool = False
-    benchmark: str | None = None  # its name in the catalog, if this is one
+    benchmark: str | None = None
     subjects: Categorical | None = None
     held_out: bool = False
 
@@ -96,9 +114,19 @@ class Manifest:
         return len(self.rows)
 
     def where(self, index: int) -> str:
+        """Return a row's location for a message, as in "data.csv, row 7".
+
+        Args:
+            index: The row's position in the manifest, from 0.
+        """
         return f"{self.source}, row {self.row_numbers[index]}"
 
     def take(self, rows: np.ndarray) -> "Manifest":
+        """Return a manifest of some of the rows.
+
+        Args:
+            rows: Their positions, in the order wanted.
+        """
         return replace(
             self,
             rows=self.rows.take(rows),
@@ -108,6 +136,11 @@ class Manifest:
         )
 
     def require_inputs(self) -> InputKind:
+        """Return the kind of input.
+
+        Raises:
+            EmbedkitError: If there is no input column.
+        """
         if self.kind is None:
             names = [kind.columns[0] for kind in KINDS.values()]
             raise EmbedkitError(
@@ -117,10 +150,15 @@ class Manifest:
         return self.kind
 
     def digests(self) -> tuple[np.ndarray, Faults]:
-        """A digest of each row's content, or else of its id; and why some inputs could not be read."""
+        """Return a digest of each row's input (of its id, if it has none), and why some could not be read."""
         return self.kind.digests(self.inputs) if self.kind else (value_digests(self.rows.ids), {})
 
     def require_classes(self) -> None:
+        """Check that a classifier can be fitted to the labels.
+
+        Raises:
+            EmbedkitError: If there are fewer than two classes.
+        """
         if len(classes := self.rows.classes) < 2:
             found = f"only the class {classes[0]!r}" if classes else "no labels"
             raise EmbedkitError(
@@ -129,6 +167,17 @@ class Manifest:
 
 
 def manifest_from_table(table: Table, data: Data, root: Path, need_labels: bool = True) -> Manifest:
+    """Check and encode a table's cells, and return them as a manifest.
+
+    Args:
+        table: The columns that `data.wanted` names.
+        data: How to interpret them.
+        root: The absolute folder that picture paths are relative to.
+        need_labels: Whether the label column must exist.
+
+    Raises:
+        EmbedkitError: If the table is empty, a named column is missing, or a cell is invalid.
+    """
     for role, name in data.columns.items():
         table.require(name, f"Correct --{role.replace('_', '-')}-column.")
     if need_labels:
@@ -136,11 +185,11 @@ def manifest_from_table(table: Table, data: Data, root: Path, need_labels: bool 
     size = len(table.row_numbers)
     if not size:
         raise EmbedkitError(
-            f"{table.source} has no rows under a header that names the inputs. Add the examples."
+            f"{table.source} has no rows under a header that names the inputs. Check the header, or add examples."
         )
     labels = Categorical.of([""] * size)
     if data.column("label") in table.columns:
-        labels = categorical(table, data.column("label"), MOST_CLASSES)
+        labels = _categorical(table, data.column("label"), MOST_CLASSES)
     names = data.attributes or [name for name in ["attribute"] if name in table.columns]
     attributes = {name: _attribute(table, name) for name in names}
     kind, inputs, natural_ids = _inputs(table, data, root)
@@ -161,17 +210,25 @@ def manifest_from_table(table: Table, data: Data, root: Path, need_labels: bool 
 
 
 def tidy(value: str) -> str:
-    """A label or id without stray spaces, and with accents in one spelling."""
+    """Strip surrounding spaces, and normalise accents to Unicode NFC.
+
+    Args:
+        value: A label, an attribute value or an id.
+    """
     return unicodedata.normalize("NFC", value.strip())
 
 
 def likeness_key(value: str) -> str:
-    """Equal for values that people would take for one another: `Cat` and `cat`, `1` and `1.0`."""
+    """Return a key that is equal for values that people would take for the same: `Cat` and `cat`, `1` and `1.0`.
+
+    Args:
+        value: A cell's text.
+    """
     plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain.removesuffix(".") or plain)
 
 
-def categorical(table: Table, name: str, most: int) -> Categorical:
+def _categorical(table: Table, name: str, most: int) -> Categorical:
     cells = table.columns[name]
     tidied = {cell: tidy(cell) for cell in dict.fromkeys(cells)}
     values = [tidied[cell] for cell in cells]
@@ -179,7 +236,7 @@ def categorical(table: Table, name: str, most: int) -> Categorical:
     if len(distinct) > most:
         raise EmbedkitError(
             f"{table.source}: column {name!r} has {len(distinct):,} different values ({some(distinct, 3)}); "
-            f"the limit is {most:,}. Name another column, or bin its values into a few kinds."
+            f"the limit is {most:,}. Name another column, or bin its values into a few categories."
         )
     seen: dict[str, str] = {}
     for value in distinct:
@@ -193,11 +250,11 @@ def categorical(table: Table, name: str, most: int) -> Categorical:
 
 def _attribute(table: Table, name: str) -> Categorical:
     table.require(name, "Correct --attribute.")
-    return categorical(table, name, MOST_ATTRIBUTE_VALUES)
+    return _categorical(table, name, MOST_ATTRIBUTE_VALUES)
 
 
 def _inputs(table: Table, data: Data, root: Path) -> tuple[InputKind | None, Sequence[Any], list[str] | None]:
-    """The kind of input, the inputs, and ids for them if they bring their own."""
+    """The kind of input, the inputs, and their default ids if the kind has any."""
     found = [kind for kind in KINDS.values() if data.column(kind.columns[0]) in table.columns]
     found = [kind for kind in found if kind.columns[0] in data.columns] or found
     if len(found) > 1:
@@ -245,19 +302,36 @@ def _splits(table: Table, name: str) -> np.ndarray:
 
 
 def _subjects(table: Table, name: str) -> Categorical:
-    """`P01` and `p01` are one subject: joining two by mistake is harmless, and dividing one is not."""
+    """`P01` and `p01` are one subject: merging two by mistake is harmless, but splitting one leaks."""
     cells = table.require(name, "Correct --subject.")
     keys = {cell: likeness_key(cell) for cell in set(cells)}
     return Categorical.of([keys[cell] for cell in cells])
 
 
 def require_readable(manifest: Manifest, reasons: Mapping[int, str], skip: bool, hint: str) -> None:
-    """Stop for unreadable inputs, unless they are to be skipped and some others are left."""
+    """Check that all inputs could be read, or that the unreadable ones may be skipped.
+
+    Args:
+        manifest: The rows.
+        reasons: Why each unreadable input failed, by position.
+        skip: Whether to accept unreadable inputs, as long as others remain.
+        hint: The advice that ends the message.
+
+    Raises:
+        EmbedkitError: If some are unreadable and `skip` is false, or all are.
+    """
     if reasons and (not skip or len(reasons) == len(manifest)):
         raise unreadable_error(manifest, reasons, hint)
 
 
 def unreadable_error(manifest: Manifest, reasons: Mapping[int, str], hint: str) -> EmbedkitError:
+    """Return the error that lists the unreadable inputs.
+
+    Args:
+        manifest: The rows.
+        reasons: Why each unreadable input failed, by position.
+        hint: The advice that ends the message. If all of several inputs failed, it suggests --root instead.
+    """
     if len(reasons) == len(manifest) > 1:
         return EmbedkitError(
             f"{manifest.source}: no picture can be read; the first is {manifest.inputs[0]} ({reasons[0]}). "

@@ -1,4 +1,4 @@
-"""From whatever the user gives as DATA to a manifest."""
+"""Turning the DATA argument (a table, a folder or a benchmark) into a manifest."""
 
 import os
 from dataclasses import fields, replace
@@ -17,19 +17,33 @@ SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir",
 
 
 def as_data(data: Any, options: DataOptions | None = None) -> Data:
-    """`data` as a `Data`, with those of `options` that were given."""
+    """Return a verb's `data` argument as a `Data`.
+
+    Args:
+        data: A `Data`, or anything that can be its `source`.
+        options: Options that override the fields of `data`, where they are set.
+    """
     data = data if isinstance(data, Data) else Data(data)
     changes = options.only(DataOptions) if options else {}
     return replace(data, **{name: value for name, value in changes.items() if value})
 
 
 def read_manifest(data: Data, need_labels: bool = True) -> Manifest:
+    """Read and check the table of examples.
+
+    Args:
+        data: Where the examples are, and how to read them.
+        need_labels: Whether the label column must exist.
+
+    Raises:
+        EmbedkitError: If the source is missing, or a column or cell is invalid.
+    """
     if named := named_benchmark(data.source):
         return read_benchmark(*named, data)
     if not isinstance(data.source, str | Path):
         table, root = read_table(data.source, data.wanted), Path.cwd()
     elif (path := Path(data.source).expanduser()).is_dir() and not (path / "manifest.csv").exists():
-        table, root = read_class_folders(path, data.encoding, data.column("label") in data.wanted), path
+        table, root = _read_class_folders(path, data.encoding, data.column("label") in data.wanted), path
     else:
         if not path.exists():
             refuse_near_miss(path)
@@ -39,7 +53,11 @@ def read_manifest(data: Data, need_labels: bool = True) -> Manifest:
 
 
 def describe(data: Data) -> dict[str, Any]:
-    """Plain values from which `Data(**values)` finds the same examples, from any working folder."""
+    """Return plain values from which `Data(**values)` finds the same examples, from any working folder.
+
+    Args:
+        data: What to describe. The source of a table in memory becomes None.
+    """
     values = {item.name: getattr(data, item.name) for item in fields(data)}
     return values | {
         "source": _absolute(data.source),
@@ -55,8 +73,8 @@ def _absolute(source: Any) -> str | None:
     return str(Path(source).expanduser().absolute()) if isinstance(source, str | Path) else None
 
 
-def read_class_folders(root: Path, encoding: str, labelled: bool = True) -> Table:
-    """Without `labelled`, files at any depth count, and the subfolders' names mean nothing."""
+def _read_class_folders(root: Path, encoding: str, labelled: bool = True) -> Table:
+    """List a folder as a table. Without `labelled`, files at any depth count, and folder names are ignored."""
     paths = [path for path in _files(root) if "/" in path or not labelled]
     owned = {kind: [path for path in paths if kind.owns_file(root / path)] for kind in KINDS.values()}
     kind = max(owned, key=lambda kind: kind.folder_weight * len(owned[kind]))
@@ -68,7 +86,7 @@ def read_class_folders(root: Path, encoding: str, labelled: bool = True) -> Tabl
             f"{root} has no subfolder with pictures or .txt files. Make one per class, or give a manifest."
         )
     if others := sorted(set(paths) - set(kept)):
-        log.warning("%s: passed over %d files of other kinds: %s", root, len(others), some(others, 3))
+        log.warning("%s: skipped %d files of other kinds: %s", root, len(others), some(others, 3))
     columns = {"id": kept, **(_labels_and_splits(root, kept) if labelled else {})}
     columns[kind.columns[0]] = [kind.cell_for_file(root, path, encoding) for path in kept]
     return Table(str(root), tuple(columns), columns, range(1, len(kept) + 1))
@@ -82,7 +100,7 @@ def _labels_and_splits(root: Path, paths: list[str]) -> dict[str, list[str]]:
         if splits != tops:
             raise EmbedkitError(
                 f"{root} has {some(sorted(tops - splits))} beside {some(sorted(splits))}. "
-                "Move all classes into the splits' folders."
+                "Put every class folder inside a split folder, as in train/cat."
             )
         columns |= {"split": columns["label"], "label": [part[1] if len(part) > 2 else "" for part in parts]}
     return columns
@@ -91,11 +109,11 @@ def _labels_and_splits(root: Path, paths: list[str]) -> dict[str, list[str]]:
 def _files(root: Path) -> list[str]:
     found = []
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = filter(_is_users, subfolders)
+        subfolders[:] = filter(_is_user_file, subfolders)
         inside = Path(folder).relative_to(root)
-        found += [(inside / name).as_posix() for name in names if _is_users(name)]
+        found += [(inside / name).as_posix() for name in names if _is_user_file(name)]
     return sorted(found)
 
 
-def _is_users(name: str) -> bool:
+def _is_user_file(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in SYSTEM_NAMES

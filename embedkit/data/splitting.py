@@ -1,4 +1,4 @@
-"""Giving a manifest's rows their clusters and their split, so that no row is scored by a model that saw it."""
+"""Assigning clusters and splits to a manifest's rows, so that no row is scored by a model trained on it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,56 +14,90 @@ from embedkit.digests import arrays_digest, find, fingerprint
 from embedkit.errors import EmbedkitError
 from embedkit.progress import log
 
-TRAIN, TEST = SPLITS.index("train"), SPLITS.index("test")
+TEST = SPLITS.index("test")
 
 
 @dataclass(frozen=True, eq=False)
 class KnownRows:
-    """Rows that a model or an earlier cache has placed already. They are recognised by content."""
+    """Rows to which a model or an earlier cache has already given a split. They are matched by content.
+
+    Attributes:
+        digests: The digest of each row's input.
+        splits: Each row's index into `SPLITS`.
+        roles: Each row's role, as `Partition.roles` gives it. None unless a model has seen the rows.
+        model: That model's name in messages.
+        seed: The seed that divides new val rows into pool and tune.
+    """
 
     digests: np.ndarray
     splits: np.ndarray
-    roles: np.ndarray | None = None  # as `Partition.roles` gives them; set where a model has seen the rows
+    roles: np.ndarray | None = None
     model: str = ""
-    seed: int = 1  # halves the val rows that are new
+    seed: int = 1
 
     def look_up(self, digests: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """For each digest its entry of `values`, or `MISSING`. Among copies, one that trained the model counts."""
+        """Return the value for each digest, or `MISSING`. Among copies, one that trained the model is preferred.
+
+        Args:
+            digests: The digests to look up.
+            values: One value per known row, such as `splits` or `roles`.
+        """
         if np.array_equal(digests, self.digests):
             return values
         order = np.argsort(self.splits if self.roles is None else self.roles != 0, kind="stable")
         return np.append(values[order], MISSING)[find(digests, self.digests[order])]
 
     def trained(self, digests: np.ndarray) -> np.ndarray:
+        """Return a mask of the inputs that the model was trained on. This needs `roles`.
+
+        Args:
+            digests: The digest of each input.
+        """
         assert self.roles is not None
         return find(digests, self.digests[self.roles == ROLES.index("erm")]) >= 0
 
     def roles_of(self, rows: Rows, digests: np.ndarray) -> np.ndarray:
-        """The roles that the model fixed, and fresh ones for rows that are new to it."""
+        """Return each row's role: the one it had when the model was trained, or a new one if it had none.
+
+        Args:
+            rows: The current rows, with their splits. One that enters or leaves test also gets a new role.
+            digests: The digest of each row's input.
+        """
         assert self.roles is not None
         fresh, test = make_partition(rows, self.seed).roles(len(rows)), ROLES.index("test")
         before = np.where(find(digests, self.digests) >= 0, self.look_up(digests, self.roles), test)
         if moved := int(np.sum(self.trained(digests) & (self.look_up(digests, self.splits) != rows.splits))):
             log.warning(
-                "%d rows outside train have trained %s; they stay out of the pool.", moved, self.model
+                "%d rows outside train were used to train %s, so they stay out of the pool of held-out rows.",
+                moved,
+                self.model,
             )
         return np.where((fresh == test) | (before == test), fresh, before).astype(np.int8)
 
 
 def require_no_overlap(manifest: Manifest, digests: np.ndarray, seen: KnownRows | None = None) -> None:
-    """Refuse a given split in which a test input also occurs outside test, or is one that the model has seen."""
+    """Check a split that the user gave for test inputs that leak into other splits or into the model.
+
+    Args:
+        manifest: The rows. Nothing is checked if it has no split column, or allows overlap.
+        digests: The digest of each row's input.
+        seen: The rows that the model has seen, if they are known.
+
+    Raises:
+        EmbedkitError: If a test input also occurs outside test, or the model was trained on it.
+    """
     if manifest.split_seed is not None or manifest.allow_overlap:
         return
     rows = manifest.rows
     test, others = rows.in_split("test"), np.flatnonzero(rows.splits != TEST)
     if manifest.kind:
         test = test[[not manifest.kind.is_blank(manifest.inputs[row]) for row in test]]
-    twins = find(digests[test], digests[others])
-    if len(leaks := np.flatnonzero(twins >= 0)):
-        twin = others[twins[leaks[0]]]
+    duplicates = find(digests[test], digests[others])
+    if len(leaks := np.flatnonzero(duplicates >= 0)):
+        duplicate = others[duplicates[leaks[0]]]
         raise EmbedkitError(
-            f"{manifest.where(test[leaks[0]])}: this test input is also in {SPLITS[rows.splits[twin]]}, row "
-            f"{manifest.row_numbers[twin]}, which flatters the scores ({len(leaks):,} such rows in all). "
+            f"{manifest.where(test[leaks[0]])}: this test input is also in {SPLITS[rows.splits[duplicate]]}, row "
+            f"{manifest.row_numbers[duplicate]}, which inflates the scores ({len(leaks):,} such rows in all). "
             "Keep each input in one split, or accept them with --allow-overlap."
         )
     if seen and len(leaks := test[seen.trained(digests[test])]):
@@ -74,7 +108,17 @@ def require_no_overlap(manifest: Manifest, digests: np.ndarray, seen: KnownRows 
 
 
 def require_known_training_rows(manifest: Manifest, model: str) -> None:
-    """For a model that was trained elsewhere: a made split would score it on its own training rows."""
+    """Check that the data says which rows trained a model from elsewhere.
+
+    A generated split would score the model on its own training rows.
+
+    Args:
+        manifest: The rows.
+        model: The model's name in the message.
+
+    Raises:
+        EmbedkitError: If there is no split column, and the rows are not declared held out.
+    """
     if manifest.split_seed is not None and not manifest.held_out:
         raise EmbedkitError(
             f"{manifest.source} has no split column, so it is not known which rows trained {model}, and it would "
@@ -90,14 +134,14 @@ def placed(
     known: KnownRows | None = None,
     shares: tuple[float, ...] = SHARES,
 ) -> Rows:
-    """The manifest's rows with their clusters, and with a split if they had none.
+    """Return the manifest's rows with their clusters, and with a generated split if they had none.
 
     Args:
         manifest: The rows.
-        digests: Of each row's content.
+        digests: The digest of each row's input.
         features: Returns the rows' features. Without them, only exact copies and subjects form clusters.
         known: Rows that keep the split that they had.
-        shares: The chance of train, val and test in a made split.
+        shares: The probabilities of train, val and test in a generated split.
     """
     rows, subjects, made = manifest.rows, manifest.subjects, manifest.split_seed is not None
     groupings = [digests]
@@ -120,6 +164,12 @@ def placed(
 
 
 def announce_split(manifest: Manifest, rows: Rows) -> None:
+    """Log a warning with the sizes of the splits, if they were generated.
+
+    Args:
+        manifest: The rows as they were read.
+        rows: The same rows after `placed`.
+    """
     if manifest.split_seed is not None:
         counts = ", ".join(f"{len(rows.in_split(name)):,} {name}" for name in SPLITS)
         subjects = "" if manifest.subjects else " If rows share a patient, video or author, give --subject."
@@ -134,13 +184,24 @@ def announce_split(manifest: Manifest, rows: Rows) -> None:
 def split_record(
     manifest: Manifest, data: Mapping[str, Any], shares: tuple[float, ...] = SHARES
 ) -> dict[str, Any]:
-    """What a cache's provenance says about a made split. `data` is the cache's description of its `Data`."""
+    """Return the entries of a cache's provenance that say how its split was generated; both None if it was given.
+
+    Args:
+        manifest: The rows as they were read.
+        data: The cache's `Data`, as `describe` returns it.
+        shares: The probabilities of train, val and test.
+    """
     made = {"seed": manifest.split_seed, "shares": list(shares), "subject": data["subject"]}
     return {"split_seed": manifest.split_seed, "split": None if manifest.split_seed is None else made}
 
 
 def rows_digest(manifest: Manifest, digests: np.ndarray) -> str:
-    """Of all that `placed` reads in the manifest, and of the attributes."""
+    """Return a digest of everything that `placed` reads in the manifest, and of the attributes.
+
+    Args:
+        manifest: The rows as they were read.
+        digests: The digest of each row's input.
+    """
     rows = manifest.rows
     columns = [rows.labels, *rows.attributes.values(), *filter(None, [manifest.subjects])]
     arrays = {"digests": digests, "splits": rows.splits, **{str(i): c.codes for i, c in enumerate(columns)}}

@@ -27,15 +27,38 @@ _needs_guard = re.compile(FORMULA).match
 
 @dataclass(frozen=True)
 class Table:
+    """Some columns of a table, with every cell as text.
+
+    Attributes:
+        source: The table's name in messages.
+        header: The names of all its columns, as they are written.
+        columns: The requested columns that exist, under the names that were requested.
+        row_numbers: Each row's number as the user sees it in the source.
+    """
+
     source: str
     header: tuple[str, ...]
-    columns: dict[str, list[str]]  # those of the wanted columns that exist, under the names asked for
+    columns: dict[str, list[str]]
     row_numbers: Sequence[int]
 
     def where(self, index: int) -> str:
+        """Return a row's location for a message, as in "data.csv, row 7".
+
+        Args:
+            index: The row's position in `columns`, from 0.
+        """
         return f"{self.source}, row {self.row_numbers[index]}"
 
     def require(self, name: str, hint: str) -> list[str]:
+        """Return the cells of a column that must exist.
+
+        Args:
+            name: The column's name, as it was requested.
+            hint: The advice that ends the message.
+
+        Raises:
+            EmbedkitError: If the table has no such column.
+        """
         if name not in self.columns:
             found = some(map(repr, self.header), 15)
             raise EmbedkitError(f"{self.source} has no column {name!r}; its columns are {found}. {hint}")
@@ -43,12 +66,25 @@ class Table:
 
 
 def plain_name(name: Any) -> str:
-    """A column name without its letter case, stray spaces or choice of word separator."""
+    """Normalise a column name, so that letter case, stray spaces and word separators do not matter.
+
+    Args:
+        name: A header cell of any type.
+    """
     return re.sub(r"[\s_-]+", "_", _text(name).replace("\ufeff", "").strip().casefold())
 
 
 def read_table(source: Any, wanted: Collection[str], encoding: str = "utf-8") -> Table:
-    """Read the `wanted` columns of a CSV, TSV, JSON Lines, Parquet or .xlsx file, or a pandas or Arrow table."""
+    """Read some columns of a table.
+
+    Args:
+        source: A CSV, TSV, JSON Lines, Parquet or .xlsx file, or a pandas or Arrow table.
+        wanted: Column names, matched by `plain_name`. Those that the table lacks are left out.
+        encoding: The encoding of a text file.
+
+    Raises:
+        EmbedkitError: If the file is missing or malformed, or a wanted name occurs twice.
+    """
     if not isinstance(source, str | Path):
         return _from_frame(source, "the table", wanted)
     path = Path(source)
@@ -83,22 +119,22 @@ def _text(cell: Any) -> str:
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
 
-def _likeness(cells: Sequence[Any], wanted: Collection[str]) -> tuple[int, int]:
-    """How much a row looks like the header."""
+def _header_score(cells: Sequence[Any], wanted: Collection[str]) -> tuple[int, int]:
+    """Score how much a row looks like the header: by its wanted names first, then by its distinct names."""
     names = {plain_name(cell) for cell in cells} - {""}
     matches = len(names & {plain_name(name) for name in wanted})
     return matches, len(names) if matches else min(len(names), 2)
 
 
-def _places(source: str, header: Sequence[Any], wanted: Collection[str]) -> dict[str, int]:
-    places = {}
+def _column_indices(source: str, header: Sequence[Any], wanted: Collection[str]) -> dict[str, int]:
+    indices = {}
     for name in wanted:
         found = [index for index, cell in enumerate(header) if plain_name(cell) == plain_name(name)]
         if len(found) > 1:
             raise EmbedkitError(f"{source} has {len(found)} columns named {name!r}. Rename all but one.")
         if found:
-            places[name] = found[0]
-    return places
+            indices[name] = found[0]
+    return indices
 
 
 def _collect(source: str, records: Records, wanted: Collection[str]) -> Table:
@@ -106,12 +142,12 @@ def _collect(source: str, records: Records, wanted: Collection[str]) -> Table:
     top = list(islice(filled, HEADER_WITHIN))
     if not top:
         raise EmbedkitError(f"{source} is empty. It needs a header and a row for each example.")
-    start = max(range(len(top)), key=lambda index: _likeness(top[index][1], wanted)[0])
+    start = max(range(len(top)), key=lambda index: _header_score(top[index][1], wanted)[0])
     header = top[start][1]
-    places = _places(source, header, wanted)
-    columns: dict[str, list[str]] = {name: [] for name in places}
+    indices = _column_indices(source, header, wanted)
+    columns: dict[str, list[str]] = {name: [] for name in indices}
     numbers = []
-    for number, cells in chain(top[start + 1 :], filled) if places else ():
+    for number, cells in chain(top[start + 1 :], filled) if indices else ():
         if cells == header:  # files joined end to end repeat it
             continue
         if any(_text(cell).strip() for cell in cells[len(header) :]):
@@ -120,8 +156,8 @@ def _collect(source: str, records: Records, wanted: Collection[str]) -> Table:
                 "Put quotes around a cell that contains the separator."
             )
         numbers.append(number)
-        for name, place in places.items():
-            columns[name].append(_text(cells[place]) if place < len(cells) else "")
+        for name, index in indices.items():
+            columns[name].append(_text(cells[index]) if index < len(cells) else "")
     return Table(source, tuple(_text(cell).strip() for cell in header), columns, numbers)
 
 
@@ -129,10 +165,12 @@ def _delimited(path: Path, text: str, wanted: Collection[str]) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     top = [line for line in text[:100_000].splitlines() if line.strip()][:HEADER_WITHIN] or [""]
 
-    def likeness(guess: tuple[str, str]) -> tuple[int, int]:
-        return _likeness(next(csv.reader([guess[0]], delimiter=guess[1], skipinitialspace=True), []), wanted)
+    def score(guess: tuple[str, str]) -> tuple[int, int]:
+        return _header_score(
+            next(csv.reader([guess[0]], delimiter=guess[1], skipinitialspace=True), []), wanted
+        )
 
-    header, separator = max(((line, mark) for line in top for mark in SEPARATORS), key=likeness)
+    header, separator = max(((line, character) for line in top for character in SEPARATORS), key=score)
     quoted = _quoted(path, text, separator, spaced=f"{separator} " in header)
     if separator != "\t" or '"' not in text:
         return quoted
@@ -172,7 +210,7 @@ def _quoted(path: Path, text: str, separator: str, spaced: bool) -> Iterator[tup
 def _read_json_lines(path: Path, text: str, wanted: Collection[str]) -> Table:
     header: dict[str, None] = {}
     columns: dict[str, list[str]] = {name: [] for name in wanted}
-    places: dict[tuple[str, ...], dict[str, int]] = {}
+    indices: dict[tuple[str, ...], dict[str, int]] = {}
     numbers = []
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
@@ -184,13 +222,13 @@ def _read_json_lines(path: Path, text: str, wanted: Collection[str]) -> Table:
             raise EmbedkitError(
                 f"{path}, row {number}: not a JSON object. Write one whole object per line."
             ) from None
-        if keys not in places:
-            places[keys] = _places(f"{path}, row {number},", keys, wanted)
+        if keys not in indices:
+            indices[keys] = _column_indices(f"{path}, row {number},", keys, wanted)
             header |= dict.fromkeys(keys)
         numbers.append(number)
         for name, column in columns.items():
-            column.append(_text(cells[places[keys][name]]) if name in places[keys] else "")
-    found = {name: columns[name] for name in wanted if any(name in place for place in places.values())}
+            column.append(_text(cells[indices[keys][name]]) if name in indices[keys] else "")
+    found = {name: columns[name] for name in wanted if any(name in present for present in indices.values())}
     return Table(str(path), tuple(header), found, numbers)
 
 
@@ -204,12 +242,12 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> Table:
             f"{path} is not a readable workbook ({error}). Save it again, or as CSV."
         ) from None
 
-    def likeness(sheet: Any) -> int:
-        return max((_likeness(row, wanted)[0] for row in islice(sheet.values, HEADER_WITHIN)), default=0)
+    def score(sheet: Any) -> int:
+        return max((_header_score(row, wanted)[0] for row in islice(sheet.values, HEADER_WITHIN)), default=0)
 
     try:
-        best = max(map(likeness, book.worksheets))
-        sheets = [sheet for sheet in book.worksheets if likeness(sheet) == best]
+        best = max(map(score, book.worksheets))
+        sheets = [sheet for sheet in book.worksheets if score(sheet) == best]
         if best and len(sheets) > 1:
             titles = some(repr(sheet.title) for sheet in sheets)
             raise EmbedkitError(
@@ -260,23 +298,40 @@ def _from_frame(frame: Any, source: str, wanted: Collection[str]) -> Table:
 def _from_columns(
     source: str, header: Sequence[Any], size: int, column: Callable[[int], list[Any]], wanted: Collection[str]
 ) -> Table:
-    columns = {name: list(map(_text, column(at))) for name, at in _places(source, header, wanted).items()}
+    columns = {
+        name: list(map(_text, column(at))) for name, at in _column_indices(source, header, wanted).items()
+    }
     return Table(source, tuple(map(str, header)), columns, range(1, size + 1))
 
 
 def guard(cell: Any) -> Any:
-    """Text that a spreadsheet would run, behind an apostrophe. Other cells, the text `-1` too, are unchanged."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula.
+
+    Args:
+        cell: Any value. Other cells, including text such as `-1`, are returned unchanged.
+    """
     return f"'{cell}" if isinstance(cell, str) and _needs_guard(cell) else cell
 
 
 def unguard(cell: str) -> str:
-    """The inverse of `guard`."""
+    """Remove the apostrophe that `guard` added, if any.
+
+    Args:
+        cell: Text that was read back from a table.
+    """
     return cell[1:] if cell.startswith("'") and _needs_guard(cell[1:]) else cell
 
 
 def write_csv(
     path: str | Path, header: Sequence[str], rows: Iterable[Iterable[Any]], encoding: str = "utf-8"
 ) -> None:
-    """Write `rows` as they come. `path` changes only once all are there."""
+    """Write a CSV file atomically, with `guard` applied to every cell.
+
+    Args:
+        path: The destination, which changes only once all rows are written.
+        header: The column names.
+        rows: The cells of each row. They are streamed, so this may be a generator.
+        encoding: The file's text encoding.
+    """
     with atomic_write(Path(path)) as temporary, temporary.open("w", newline="", encoding=encoding) as file:
         csv.writer(file).writerows(map(guard, row) for row in chain([header], rows))

@@ -25,15 +25,48 @@ READERS = {
 MOST_SHOWN = 3
 
 
+@dataclass(frozen=True)
+class Difference:
+    """A count of rows that differs from the published one.
+
+    Attributes:
+        name: The class or group.
+        split: train, val or test.
+        found: The count in the user's copy.
+        known: The published count.
+        firm: False if the published count is itself unconfirmed.
+    """
+
+    name: str
+    split: str
+    found: int
+    known: int
+    firm: bool
+
+    def __str__(self) -> str:
+        return f"{self.split} has {self.found:,} of '{self.name}' (published: {self.known:,})"
+
+
 def named_benchmark(source: Any) -> tuple[Benchmark, Path] | None:
-    """The benchmark and the folder, if `source` is written as `BENCHMARK:DIR`."""
+    """Return the benchmark and the folder that `BENCHMARK:DIR` names, or None for any other source.
+
+    Args:
+        source: The `source` of a `Data`.
+    """
     name, _, folder = str(source).partition(":") if isinstance(source, str | Path) else ("", "", "")
     benchmark = BENCHMARKS.get(name.lower())
     return (benchmark, Path(folder).expanduser()) if benchmark and folder else None
 
 
 def refuse_near_miss(path: Path) -> None:
-    """Speak up where a path that does not exist was probably meant as a benchmark."""
+    """Check whether a missing path was probably meant as a benchmark.
+
+    Args:
+        path: A source that does not exist.
+
+    Raises:
+        EmbedkitError: If it is a benchmark's name without a folder, or a misspelt `BENCHMARK:DIR`.
+    """
     name, colon, _ = str(path).partition(":")
     if name.lower() in BENCHMARKS:
         raise EmbedkitError(
@@ -44,15 +77,25 @@ def refuse_near_miss(path: Path) -> None:
 
 
 def read_benchmark(benchmark: Benchmark, folder: Path, data: Data) -> Manifest:
+    """Read a copy of a benchmark as a manifest, with classes and attribute values in the catalog's order.
+
+    Args:
+        benchmark: Its entry in the catalog.
+        folder: Where the copy is.
+        data: The user's options. It may not rename columns.
+
+    Raises:
+        EmbedkitError: If a column is renamed, a file is missing, or the counts are not the published ones.
+    """
     attributes = data.attributes or tuple(benchmark.attributes)
     if fixed := [*data.columns, *(name for name in attributes if name in COLUMNS)]:
         raise EmbedkitError(
-            f"{benchmark.title} fixes what its {fixed[0]} column is. Leave that option out, or give the file "
-            "itself as a manifest."
+            f"{benchmark.title} fixes what its {fixed[0]} column is. Leave that option out, or give the "
+            "benchmark's table file itself as DATA."
         )
     extra = [name for name in (*attributes, data.subject) if name and name not in benchmark.attributes]
     table, root = READERS[benchmark.reader](BenchmarkFolder(benchmark, folder, extra, data.encoding))
-    # The published split stands, even where it holds an input twice.
+    # The published split is kept, even where it holds an input twice.
     plain = replace(data, attributes=attributes, allow_overlap=True)
     manifest = manifest_from_table(table, plain, Path(data.root or root).absolute())
     rows = replace(
@@ -64,7 +107,7 @@ def read_benchmark(benchmark: Benchmark, folder: Path, data: Data) -> Manifest:
         },
     )
     if data.check_counts:
-        require_known_counts(benchmark, rows, manifest.source)
+        _require_known_counts(benchmark, rows, manifest.source)
     return replace(manifest, rows=rows, benchmark=benchmark.name)
 
 
@@ -72,20 +115,13 @@ def _in_order(column: Categorical, names: tuple[str, ...]) -> Categorical:
     return column if column.names == names else Categorical.of(column.values(), names)
 
 
-@dataclass(frozen=True)
-class Difference:
-    name: str  # of a class or a group
-    split: str
-    found: int
-    known: int
-    firm: bool  # False where the known count is itself unconfirmed
-
-    def __str__(self) -> str:
-        return f"{self.split} has {self.found:,} of '{self.name}' (published: {self.known:,})"
-
-
 def differences(benchmark: Benchmark, rows: Rows) -> list[Difference]:
-    """Of the classes, and of those of the benchmark's groups whose attribute `rows` have."""
+    """Return the class and group counts that differ from the published ones.
+
+    Args:
+        benchmark: Its entry in the catalog.
+        rows: The user's copy. Groups of an attribute that it lacks are not compared.
+    """
     groups = groups_of(rows)
     known = {name: counts for name, counts in benchmark.group_counts.items() if name in groups.names}
     return [
@@ -102,7 +138,7 @@ def _compare(rows: Rows, groups: Groups, known: Mapping[str, Counts], firm: bool
                 yield Difference(name, split, found.get(name, 0), counts[index], firm)
 
 
-def require_known_counts(benchmark: Benchmark, rows: Rows, source: str) -> None:
+def _require_known_counts(benchmark: Benchmark, rows: Rows, source: str) -> None:
     found = differences(benchmark, rows)
     if firm := [difference for difference in found if difference.firm]:
         raise EmbedkitError(
@@ -112,7 +148,7 @@ def require_known_counts(benchmark: Benchmark, rows: Rows, source: str) -> None:
         )
     if found:
         log.warning(
-            "%s: the classes match %s, but not its unconfirmed group counts: %s.",
+            "%s: the class counts match %s, but the rows differ from its unconfirmed group counts: %s.",
             source,
             benchmark.title,
             some(found, MOST_SHOWN),

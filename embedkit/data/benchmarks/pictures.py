@@ -1,4 +1,4 @@
-"""Waterbirds and CelebA, in the layouts of their makers, torchvision, Kaggle, WILDS, group_DRO and DFR."""
+"""Waterbirds and CelebA, in the layouts of their authors, torchvision, Kaggle, WILDS, group_DRO and DFR."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,12 +23,20 @@ NAME, LABEL, ATTRIBUTE, SPLIT = "image_id", "Blond_Hair", "Male", "partition"
 
 
 def read_waterbirds(copy: BenchmarkFolder) -> tuple[Table, Path]:
+    """Return the table of Waterbirds, and the folder that its picture paths are relative to.
+
+    Args:
+        copy: A folder with `metadata.csv`.
+
+    Raises:
+        EmbedkitError: If that file is missing or malformed.
+    """
     path = copy.require(["metadata.csv"], WATERBIRDS_PLACES)
-    return read_metadata(copy, path), path.parent
+    return _read_metadata(copy, path), path.parent
 
 
-def read_metadata(copy: BenchmarkFolder, path: Path) -> Table:
-    """A table of `img_filename`, `y`, `place` and `split`, as DFR's authors also wrote one for CelebA."""
+def _read_metadata(copy: BenchmarkFolder, path: Path) -> Table:
+    """Read a table of `img_filename`, `y`, `place` and `split`. DFR's authors wrote one for CelebA too."""
     table = read_table(path, ["img_filename", "y", "place", "split", *copy.extra], copy.encoding)
     ((attribute, values),) = copy.benchmark.attributes.items()
     columns = {
@@ -42,17 +50,25 @@ def read_metadata(copy: BenchmarkFolder, path: Path) -> Table:
 
 
 def read_celeba(copy: BenchmarkFolder) -> tuple[Table, Path]:
+    """Return the table of CelebA, and the folder that its picture paths are relative to.
+
+    Args:
+        copy: A folder with the lists of attributes and partitions, or with DFR's table.
+
+    Raises:
+        EmbedkitError: If those files are missing or malformed.
+    """
     path = copy.find(ATTRIBUTE_LISTS, CELEBA_PLACES) or copy.require(
         [*ATTRIBUTE_LISTS, *DFR_TABLES], CELEBA_PLACES
     )
-    table = read_metadata(copy, path) if path.name in DFR_TABLES else _from_lists(copy, path)
+    table = _read_metadata(copy, path) if path.name in DFR_TABLES else _from_lists(copy, path)
     # Bare names give a row the same id in every layout.
     names = [name.rpartition("/")[2] for name in table.columns["path"]]
     return replace(table, columns=table.columns | {"path": names}), _picture_folder(path.parent)
 
 
 def _picture_folder(beside: Path) -> Path:
-    # Kaggle nests it twice. The makers' own drive keeps it in Img, and the lists in Anno and Eval.
+    # Kaggle nests it twice. The authors' own drive keeps it in Img, and the lists in Anno and Eval.
     folders = [beside / PICTURES / PICTURES, beside / PICTURES, beside.parent / "Img" / PICTURES]
     return next(filter(Path.is_dir, folders), beside / PICTURES)
 
@@ -92,7 +108,7 @@ def _splits(copy: BenchmarkFolder, pictures: Table) -> list[str]:
 
 
 def _read_list(path: Path, wanted: Sequence[str], encoding: str, header: Sequence[str] = ()) -> Table:
-    """A CSV, or the makers' format: cells between spaces, under a count and the names unless `header` is given."""
+    """Read a CSV, or the original format: space-separated, under a count and names unless `header` is given."""
     if path.suffix == ".csv":
         return read_table(path, wanted, encoding)
     with path.open(encoding=encoding, errors="replace") as file:

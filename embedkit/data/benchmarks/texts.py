@@ -1,4 +1,4 @@
-"""CivilComments, from WILDS' table, and MultiNLI, from its makers' text and group_DRO's split.
+"""CivilComments, from WILDS' table, and MultiNLI, from its authors' text and group_DRO's split.
 
 group_DRO's own copy of MultiNLI is pickled token ids. Unpickling can run code, so those files are never opened.
 """
@@ -31,6 +31,14 @@ NEGATIONS = frozenset({"nobody", "no", "never", "nothing"})
 
 
 def read_civilcomments(copy: BenchmarkFolder) -> tuple[Table, Path]:
+    """Return the table of CivilComments, and the folder that holds it.
+
+    Args:
+        copy: A folder with WILDS' table.
+
+    Raises:
+        EmbedkitError: If that file is missing or malformed.
+    """
     path = copy.require([CIVILCOMMENTS_TABLE], CIVILCOMMENTS_PLACES)
     shares = list(dict.fromkeys([TOXICITY, *IDENTITIES, *copy.extra]))
     texts, frame = _read_columns(path, shares, copy.encoding)
@@ -58,7 +66,7 @@ def _named(codes: np.ndarray, names: Sequence[str]) -> list[str]:
 
 
 def _read_columns(path: Path, shares: Sequence[str], encoding: str) -> tuple[list[str], Any]:
-    """The texts, and an Arrow table of the rest. Going by batch, the texts are never in memory twice."""
+    """The texts, and an Arrow table of the rest. Reading in batches avoids holding the texts twice."""
     import pyarrow as pa
     from pyarrow import csv
 
@@ -93,10 +101,23 @@ def _read_columns(path: Path, shares: Sequence[str], encoding: str) -> tuple[lis
 
 
 def has_negation(sentence: str) -> bool:
+    """Return whether a sentence has one of the words in `NEGATIONS`, which is MultiNLI's attribute.
+
+    Args:
+        sentence: The second sentence of a pair. Letter case and punctuation are ignored.
+    """
     return not NEGATIONS.isdisjoint(PUNCTUATION.sub("", sentence).lower().split(" "))
 
 
 def read_multinli(copy: BenchmarkFolder) -> tuple[Table, Path]:
+    """Return the table of MultiNLI, and the folder that holds its split.
+
+    Args:
+        copy: A folder with group_DRO's `metadata_random.csv` and the original .jsonl files.
+
+    Raises:
+        EmbedkitError: If a file is missing or malformed, or the files do not match row by row.
+    """
     path = copy.require(["metadata_random.csv"], SPLIT_PLACES)
     texts = [copy.require([name], TEXT_PLACES) for name in MULTINLI_TEXTS]
     table = read_table(path, [LABEL, NEGATION, "split"], copy.encoding)
@@ -127,7 +148,7 @@ def read_multinli(copy: BenchmarkFolder) -> tuple[Table, Path]:
 
 
 def _labelled_pairs(files: Sequence[Path], keys: Sequence[str]) -> Iterator[tuple[Path, int, list[str]]]:
-    """Where each pair with a gold label stands, then that label and its `keys`."""
+    """For each pair with a gold label: its file, its line number, and that label followed by its `keys`."""
     keys = [LABEL, *keys]
     for file in files:
         with file.open("rb") as lines:
