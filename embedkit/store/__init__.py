@@ -1,1 +1,1 @@
-"""Files: manifests, caches, runs and results."""
+"""The files that embedkit stores: caches, results, training runs, exports and answers to `annotate`."""

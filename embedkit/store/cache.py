@@ -1,4 +1,4 @@
-"""The feature cache: one HDF5 file, only ever seen whole. docs/formats.md describes its layout."""
+"""The feature cache: one HDF5 file, which is replaced atomically. docs/formats.md describes its layout."""
 
 import json
 import shutil
@@ -26,22 +26,33 @@ HDF5_OVERHEAD_BYTES = 1 << 16
 STREAMED = ("features", "checksums")
 NOT_LABELS = ("metadata", "ids", "long_ids", "input_digests")
 SHORT_ID = 256  # characters
-HEADER_BYTES = 1 << 13  # which hold the name of the format
+HEADER_BYTES = 1 << 13  # the name of the format lies within this many bytes of the start
 
 
 @dataclass(frozen=True, eq=False)
 class Description:
-    """All of a cache but its features."""
+    """Everything in a cache except its features.
+
+    Attributes:
+        rows: The ids, labels, attributes, splits and clusters.
+        width: The number of features per row.
+        provenance: Plain values that say which model, settings and data made the cache.
+        digests: The digest of each row's input, where known.
+        head: The model's own head, if it was kept.
+        early_logits: For each early checkpoint, its logits: rows × classes, NaN where not computed.
+        roles: Each row's role, as `Partition.roles` gives it, if the model's training fixed the partition.
+    """
 
     rows: Rows
     width: int
     provenance: Mapping[str, Any]
-    digests: np.ndarray | None = None  # of each row's input
+    digests: np.ndarray | None = None
     head: Head | None = None
     early_logits: Mapping[str, np.ndarray] | None = None
     roles: np.ndarray | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return the HDF5 datasets that store this description, by name."""
         early = self.early_logits or {}
         metadata = {
             "classes": self.rows.classes,
@@ -69,22 +80,35 @@ class Description:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
+    """An open cache. Features are read from the file on demand.
+
+    Attributes:
+        path: The file.
+        values: The features, rows × width.
+        about: Everything else that it holds.
+        checksum: The digest of `about`.
+        labels_digest: A digest of what results depend on besides `identity`: labels, splits, clusters, the head.
+        format_version: The file's version, which may be older than `FORMAT_VERSION`.
+    """
+
     path: Path
     values: StoredFeatures
     about: Description
-    checksum: str  # of all but the features
-    labels_digest: str  # of all that results depend on besides `identity`: labels, splits, clusters, the head
+    checksum: str
+    labels_digest: str
     format_version: int
 
     @cached_property
     def features(self) -> Features:
+        """The cache's contents in the form that fitting and scoring take."""
         about, rows = self.about, self.about.rows
         if rows.clusters is None:  # format version 1
             labels = rows.hide_labels(rows.in_split("test")).labels.codes
             rows = replace(rows, clusters=find_clusters(self._blocks, labels, [about.digests]))
         record = about.provenance.get("unreadable", {})
-        lost = record.get("test", record.get("groups", {}))  # format version 1 does not say in which split
-        return Features(self.values, rows, about.head, about.early_logits or {}, about.roles, lost)
+        # Format version 1 does not say in which split the unreadable rows were.
+        unreadable = record.get("test", record.get("groups", {}))
+        return Features(self.values, rows, about.head, about.early_logits or {}, about.roles, unreadable)
 
     def _blocks(self) -> Blocks:
         return (
@@ -93,10 +117,15 @@ class Cache:
 
     @property
     def identity(self) -> str:
-        """Equal for caches with the same rows and features, whatever their labels."""
+        """A digest that is equal for caches with the same ids and features, whatever their labels."""
         return fingerprint(arrays_digest({"rows": self.values.checksums}), self.about.rows.ids.tolist())
 
     def verify(self) -> None:
+        """Check the features of every row against their checksum.
+
+        Raises:
+            DamagedCache: If any differ.
+        """
         if len(broken := np.flatnonzero(~self.values.intact())):
             raise DamagedCache(
                 self.path, f"the features of {some(self.about.rows.ids[broken])} fail their checksums"
@@ -109,7 +138,7 @@ def _utf8(values: Iterable[str]) -> np.ndarray:
 
 
 def _id_arrays(ids: np.ndarray) -> dict[str, np.ndarray]:
-    """`ids` has one width for all rows, so the few ids that would blow it up go on in `long_ids`."""
+    """`ids` has one width for all rows, so the few very long ids are cut there and stored in `long_ids`."""
     lengths = np.fromiter(map(len, ids), int, len(ids))
     width = int(lengths[lengths <= max(SHORT_ID, 4 * lengths.mean())].max())
     long = {str(row): ids[row] for row in np.flatnonzero(lengths > width)}
@@ -118,6 +147,11 @@ def _id_arrays(ids: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def is_hdf5(path: Path) -> bool:
+    """Return whether a path is a file that starts with the HDF5 signature.
+
+    Args:
+        path: Any path. It need not exist.
+    """
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -125,11 +159,23 @@ def is_hdf5(path: Path) -> bool:
 
 
 def work_folder(path: Path) -> Path:
-    """Where an unfinished extraction keeps its rows."""
+    """Return the folder in which an unfinished extraction keeps its shards.
+
+    Args:
+        path: The cache that is being made.
+    """
     return path.with_name(f"{path.name}.partial")
 
 
 def open_cache(path: str | Path) -> Cache:
+    """Open a cache. The features are memory-mapped, and each row is checked when it is first read.
+
+    Args:
+        path: A file that `extract` or `import` wrote.
+
+    Raises:
+        EmbedkitError: If it is missing, unfinished, damaged, not a cache, or from a newer release.
+    """
     path = Path(path)
     if not path.exists():
         if work_folder(path).exists():
@@ -142,7 +188,7 @@ def open_cache(path: str | Path) -> Cache:
             f"{path} is not an embedkit cache. Caches come from `embedkit extract` or `import`."
         )
     try:
-        # One handle serves both reads, so a cache that is replaced meanwhile is still seen whole.
+        # One handle serves both reads, so a cache that is replaced meanwhile is still read consistently.
         with path.open("rb") as handle, h5py.File(handle, "r") as file:
             return _read(path, handle, file)
     except EmbedkitError:
@@ -202,7 +248,14 @@ def _description(arrays: dict[str, np.ndarray], width: int) -> Description:
 
 
 def previous_cache(path: Path) -> Cache | None:
-    """The cache that a new one at `path` would replace, if usable. Any other kind of file there is an error."""
+    """Return the cache that a new one would replace, or None if there is none or it is damaged.
+
+    Args:
+        path: Where the new cache is to be written.
+
+    Raises:
+        EmbedkitError: If the path is not writable, or holds another kind of file or a newer format.
+    """
     require_writable(path)
     try:
         return open_cache(path) if path.exists() else None
@@ -213,22 +266,31 @@ def previous_cache(path: Path) -> Cache | None:
 
 
 def write_cache(path: Path, about: Description, features: Blocks) -> Cache:
-    """Write a cache from blocks of rows in any order. `path` changes only once all rows are there."""
+    """Write a cache atomically, and return it opened.
+
+    Args:
+        path: The destination, which changes only once all rows are written.
+        about: Everything except the features.
+        features: Blocks of row numbers and their features, in any order.
+
+    Raises:
+        EmbedkitError: If the disk is too full, or the blocks leave out a row.
+    """
     arrays, size = about.arrays(), len(about.rows)
     with atomic_write(path) as temporary:
         needed = size * (about.width * FLOAT.itemsize + CHECKSUM.itemsize) + sum(
             a.nbytes for a in arrays.values()
         )
-        require_room(temporary.parent, needed + HDF5_OVERHEAD_BYTES)
+        _require_disk_space(temporary.parent, needed + HDF5_OVERHEAD_BYTES)
         with temporary.open("w+b") as handle:
-            offsets = _write_frame(handle, arrays, size, about.width)
+            offsets = _write_metadata(handle, arrays, size, about.width)
             checksums = _write_features(handle, offsets[0], about, features)
             handle.seek(offsets[1])
             handle.write(checksums.data)
     return open_cache(path)
 
 
-def require_room(folder: Path, needed: int) -> None:
+def _require_disk_space(folder: Path, needed: int) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
         raise EmbedkitError(
             f"{folder} has {free / 1e6:,.1f} MB free, and the cache needs {needed / 1e6:,.1f} MB. "
@@ -236,7 +298,7 @@ def require_room(folder: Path, needed: int) -> None:
         )
 
 
-def _write_frame(handle: BinaryIO, arrays: dict[str, np.ndarray], size: int, width: int) -> list[int]:
+def _write_metadata(handle: BinaryIO, arrays: dict[str, np.ndarray], size: int, width: int) -> list[int]:
     """Write all but the streamed datasets, and return their offsets.
 
     Plain writes fill those in, because HDF5 can crash the process when the disk fills under it.

@@ -1,4 +1,4 @@
-"""Building a cache from the one before it and from the shards of finished rows."""
+"""Building a cache from the one that it replaces and from shards, the files of newly computed rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,17 +13,9 @@ from embedkit.core.copies import Blocks
 from embedkit.core.groups import groups_of
 from embedkit.core.head import Head, blocks
 from embedkit.core.rows import Categorical, Rows
-from embedkit.core.splits import (
-    HELD_OUT_SHARES,
-    SHARES,
-)
+from embedkit.core.splits import HELD_OUT_SHARES, SHARES
 from embedkit.data.manifest import Manifest
-from embedkit.data.splitting import (
-    KnownRows,
-    placed,
-    rows_digest,
-    split_record,
-)
+from embedkit.data.splitting import KnownRows, placed, rows_digest, split_record
 from embedkit.digests import DIGEST, arrays_digest, find, fingerprint, paths_digest
 from embedkit.errors import EmbedkitError, some
 from embedkit.files import atomic_write
@@ -34,6 +26,13 @@ NOT_FINITE = "the model's output is not finite"
 
 
 def write_shard(folder: Path, digests: np.ndarray, values: np.ndarray) -> None:
+    """Write the outputs of some inputs as one shard, atomically.
+
+    Args:
+        folder: The job's folder.
+        digests: The digest of each input. They also decide the file's name.
+        values: Features or logits, one row per input.
+    """
     with (
         atomic_write(folder / f"{arrays_digest({'digests': digests})}.npz") as temporary,
         temporary.open("wb") as file,
@@ -42,7 +41,11 @@ def write_shard(folder: Path, digests: np.ndarray, values: np.ndarray) -> None:
 
 
 def read_shards(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The digests and values of each shard. A damaged one is deleted, so that its rows are made again."""
+    """Yield the digests and values of each shard. A damaged one is deleted, so that its rows are computed again.
+
+    Args:
+        folder: The job's folder. It need not exist.
+    """
     for path in sorted(folder.glob("*.npz")):
         try:
             with path.open("rb") as file, np.load(file) as shard:
@@ -54,20 +57,39 @@ def read_shards(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def sharded_digests(folder: Path) -> np.ndarray:
+    """Return the digests of all inputs whose outputs are in shards.
+
+    Args:
+        folder: The job's folder. It need not exist.
+    """
     return np.concatenate([np.empty(0, DIGEST), *(digests for digests, _ in read_shards(folder))])
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Distinct inputs whose outputs belong in `folder`."""
+    """Distinct inputs to run through one set of weights.
+
+    Attributes:
+        inputs: The inputs, as the manifest holds them.
+        digests: The digest of each.
+        wanted: A mask of those that are in no shard yet.
+        folder: Where the shards go.
+        head: If given, its logits are stored instead of the features.
+    """
 
     inputs: Sequence[Any]
     digests: np.ndarray
-    wanted: np.ndarray  # those not there yet
+    wanted: np.ndarray
     folder: Path
-    head: Head | None = None  # if given, logits are kept instead of features
+    head: Head | None = None
 
     def part(self, start: int, stop: int) -> "Job":
+        """Return the job for a range of the inputs.
+
+        Args:
+            start: The first position.
+            stop: The position after the last.
+        """
         return Job(
             self.inputs[start:stop], self.digests[start:stop], self.wanted[start:stop], self.folder, self.head
         )
@@ -75,27 +97,43 @@ class Job:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """What a cache is to hold."""
+    """What a cache is to hold.
+
+    Attributes:
+        manifest: The rows.
+        digests: The digest of each row's input.
+        asked: Plain values that say which model is to run, and how.
+        data: The `Data`, as `describe` returns it.
+        seen: The rows that the model was trained on, if they are known.
+        unreadable: Why some inputs cannot be read, by position. `CacheBuilder` adds to it.
+        skip_unreadable: Whether those rows are left out instead of being an error.
+    """
 
     manifest: Manifest
     digests: np.ndarray
-    asked: Mapping[str, Any]  # plain values that say which model, and how it is to run
-    data: Mapping[str, Any]  # as `describe` gives it
-    seen: KnownRows | None = None  # the rows that the model has learnt from
+    asked: Mapping[str, Any]
+    data: Mapping[str, Any]
+    seen: KnownRows | None = None
     unreadable: dict[int, str] = field(default_factory=dict)
     skip_unreadable: bool = False
 
     @cached_property
     def key(self) -> str:
-        """Equal for requests that need the same features and pass the same checks."""
+        """A digest that is equal for requests that need the same features and pass the same checks."""
         manifest, inputs = self.manifest, arrays_digest({"all": np.unique(self.digests)})
-        vouched = manifest.held_out or manifest.split_seed is None
-        return fingerprint(self.asked, inputs, manifest.rows.classes, self.skip_unreadable, vouched)
+        leakage_ruled_out = manifest.held_out or manifest.split_seed is None
+        return fingerprint(self.asked, inputs, manifest.rows.classes, self.skip_unreadable, leakage_ruled_out)
 
 
 @dataclass(frozen=True, eq=False)
 class ModelRecord:
-    """What a cache records of its model."""
+    """What a cache records about its model.
+
+    Attributes:
+        classes: The class of each of the head's outputs, or None to keep the manifest's order.
+        head: The model's own head, if it is kept.
+        provenance: Plain values that identify the model, including its `fingerprint`.
+    """
 
     classes: tuple[str, ...] | None
     head: Head | None
@@ -103,36 +141,54 @@ class ModelRecord:
 
 
 class CacheBuilder:
-    """A manifest's outputs, as far as the cache before and the shards hold them."""
+    """Finds which outputs are missing, and assembles the new cache from the old one and the shards."""
 
     def __init__(self, request: Request, output: Path) -> None:
+        """Open the old cache, if there is one, and check which of its rows are intact.
+
+        Args:
+            request: What the new cache is to hold.
+            output: Its path.
+
+        Raises:
+            EmbedkitError: If `output` is not writable, or holds a file that may not be replaced.
+        """
         self.request, self.output = request, output
         self.manifest, self.digests, self.unreadable = request.manifest, request.digests, request.unreadable
         self.replaced = old = previous_cache(output)
         self.old = old if old and old.about.digests is not None else None
-        self.before = self.old.about.provenance if self.old else {}
+        self._old_provenance = self.old.about.provenance if self.old else {}
         self.intact = np.flatnonzero(self.old.values.intact()) if self.old else np.empty(0, int)
         self.undamaged = self.old is not None and len(self.intact) == len(self.old.about.rows)
 
     def reusable_model(self) -> ModelRecord | None:
-        """The old cache's model, if it has every feature that is asked for. This spares loading torch."""
-        if not self.old or not self.undamaged or self.before["request"] != self.request.key:
+        """Return the old cache's model if it has every feature, which avoids loading torch; or else None."""
+        if not self.old or not self.undamaged or self._old_provenance["request"] != self.request.key:
             return None
-        if paths_digest(self.before["sources"]) != self.before["sources_digest"]:
+        if paths_digest(self._old_provenance["sources"]) != self._old_provenance["sources_digest"]:
             return None
         self.mark_unreadable(
-            {bytes.fromhex(key): why for key, why in self.before["unreadable_digests"].items()}
+            {bytes.fromhex(key): why for key, why in self._old_provenance["unreadable_digests"].items()}
         )
         about = self.old.about
-        return ModelRecord(about.rows.classes if about.head else None, about.head, self.before)
+        return ModelRecord(about.rows.classes if about.head else None, about.head, self._old_provenance)
 
     def reused_tuning(self, key: str) -> dict[str, Any]:
-        """The old cache's record of how it ran, if some of its features under the fingerprint `key` are kept."""
+        """Return the old cache's inference config as a provenance entry if any of its features are reused.
+
+        Args:
+            key: The fingerprint of the final weights.
+        """
         reused = (find(self.digests, self._old_outputs(key)[0]) >= 0).any()
-        return {"tuning": self.before["tuning"]} if reused else {}
+        return {"tuning": self._old_provenance["tuning"]} if reused else {}
 
     def job(self, key: str, rows: np.ndarray) -> Job | None:
-        """The distinct, readable inputs among `rows` that the old cache lacks under the fingerprint `key`."""
+        """Return a job for the distinct, readable inputs that the old cache lacks, or None if there are none.
+
+        Args:
+            key: The fingerprint of the final weights or of an early checkpoint.
+            rows: Positions in the manifest whose outputs are needed.
+        """
         rows = rows[~np.isin(rows, list(self.unreadable))]
         rows = rows[np.sort(np.unique(self.digests[rows], return_index=True)[1])]
         if not len(rows := rows[find(self.digests[rows], self._old_outputs(key)[0]) < 0]):
@@ -143,10 +199,15 @@ class CacheBuilder:
 
     @property
     def kept(self) -> np.ndarray:
+        """The positions in the manifest of the readable rows, which are the rows of the new cache."""
         return np.setdiff1d(np.arange(len(self.digests)), list(self.unreadable)).astype(int)
 
     def describe(self, model: ModelRecord) -> Description:
-        """The readable rows, with their clusters, splits and roles."""
+        """Return the description of the new cache: the readable rows, with their clusters, splits and roles.
+
+        Args:
+            model: The model, all of whose features must have been computed.
+        """
         kept, key = self.kept, model.provenance["fingerprint"]
         manifest, digests = self.manifest.take(kept) if self.unreadable else self.manifest, self.digests[kept]
         untrained = manifest.held_out and model.head is not None and not self.request.asked["run"]
@@ -158,18 +219,18 @@ class CacheBuilder:
             **split_record(manifest, self.request.data, shares),
             "data": self.request.data,
             "rows_digest": rows_digest(manifest, digests),
-            "unreadable": unreadable_record(self.manifest, self.digests, self.unreadable, shares),
+            "unreadable": _unreadable_record(self.manifest, self.digests, self.unreadable, shares),
             "unreadable_digests": {
                 self.digests[row].hex(): why for row, why in sorted(self.unreadable.items())
             },
         }
         width = next(values.shape[1] for _, values in self._outputs(key, digests))
         same = ("request", "fingerprint", "sources_digest", "rows_digest", "split")
-        if self.old and all(self.before.get(name) == provenance[name] for name in same):
+        if self.old and all(self._old_provenance.get(name) == provenance[name] for name in same):
             rows, roles = self.old.about.rows, self.old.about.roles
         else:
             seen = self.request.seen
-            known = seen or previous_split(self.replaced, provenance)
+            known = seen or _previous_split(self.replaced, provenance)
             rows = placed(manifest, digests, lambda: self._outputs(key, digests), known, shares)
             roles = seen.roles_of(rows, digests) if seen else None
             if model.classes:
@@ -177,31 +238,43 @@ class CacheBuilder:
         return Description(rows, width, provenance, digests, model.head, None, roles)
 
     def early_logits(self, about: Description, pool: np.ndarray) -> dict[str, np.ndarray]:
-        """Each early checkpoint's logits, which are NaN outside the `pool`."""
+        """Return each early checkpoint's logits, rows × classes, by its name.
+
+        Args:
+            about: What `describe` returned.
+            pool: The rows of the new cache that have logits. The others are NaN.
+        """
         early = {}
         for name, key in about.provenance["early_fingerprints"].items():
             early[name] = np.full((len(about.rows), len(about.rows.classes)), np.nan, np.float32)
-            for places, logits in self._outputs(key, self.digests[self.kept[pool]]):
-                early[name][pool[places]] = logits
+            for positions, logits in self._outputs(key, self.digests[self.kept[pool]]):
+                early[name][pool[positions]] = logits
         return early
 
     def mark_unreadable(self, reasons: Mapping[bytes, str]) -> None:
-        """Leave out the inputs with these digests. An output that is not finite stops the extraction."""
-        places, whys = find(self.digests, np.array(list(reasons), DIGEST)), list(reasons.values())
-        self.unreadable |= {int(row): whys[places[row]] for row in np.flatnonzero(places >= 0)}
+        """Leave some inputs out of the new cache.
+
+        Args:
+            reasons: Why each failed, by its digest.
+
+        Raises:
+            EmbedkitError: If the reason is that the model's output is not finite.
+        """
+        positions, messages = find(self.digests, np.array(list(reasons), DIGEST)), list(reasons.values())
+        self.unreadable |= {int(row): messages[positions[row]] for row in np.flatnonzero(positions >= 0)}
         if broken := [row for row, why in self.unreadable.items() if why == NOT_FINITE]:
             raise EmbedkitError(
                 f"{self.manifest.where(min(broken))}: {NOT_FINITE}. Try --precision float32; if that fails too, "
-                "the weights are broken, as after a training that diverged."
+                "the weights are broken, for example because training diverged."
             )
 
     def _old_outputs(self, key: str) -> tuple[np.ndarray, np.ndarray, Any]:
         """The digests that the old cache covers under a fingerprint, their rows there, and its array."""
         if self.old and (known := self.old.about.digests) is not None:
-            if self.before["fingerprint"] == key:
+            if self._old_provenance["fingerprint"] == key:
                 return known[self.intact], self.intact, self.old.values
             for name, logits in (self.old.about.early_logits or {}).items():
-                if self.before["early_fingerprints"][name] == key:
+                if self._old_provenance["early_fingerprints"][name] == key:
                     rows = np.flatnonzero(~np.isnan(logits[:, 0]))
                     return known[rows], rows, logits
         return np.empty(0, DIGEST), np.empty(0, int), None
@@ -209,10 +282,10 @@ class CacheBuilder:
     def _outputs(self, key: str, digests: np.ndarray) -> Blocks:
         """Outputs for `digests` under a fingerprint, as blocks of positions and values."""
         known, rows, values = self._old_outputs(key)
-        places = find(digests, known)
-        if (places >= 0).any():
-            for block in blocks(np.flatnonzero(places >= 0), values.shape[1]):
-                yield block, values[rows[places[block]]]
+        positions = find(digests, known)
+        if (positions >= 0).any():
+            for block in blocks(np.flatnonzero(positions >= 0), values.shape[1]):
+                yield block, values[rows[positions[block]]]
         order = np.argsort(digests, kind="stable")
         ordered = digests[order]
         for keys, shard in read_shards(work_folder(self.output) / key):
@@ -224,6 +297,11 @@ class CacheBuilder:
             )
 
     def write(self, about: Description) -> Cache:
+        """Write the new cache and return it. An old cache that is up to date is returned without writing.
+
+        Args:
+            about: What `describe` returned, with the early logits added.
+        """
         if self.unreadable:
             groups = about.provenance["unreadable"]["groups"]
             by_group = some((f"{name}: {count}" for name, count in groups.items()), 20)
@@ -244,7 +322,7 @@ class CacheBuilder:
         return write_cache(self.output, about, features())
 
 
-def previous_split(old: Cache | None, provenance: Mapping[str, Any]) -> KnownRows | None:
+def _previous_split(old: Cache | None, provenance: Mapping[str, Any]) -> KnownRows | None:
     """The labelled rows of the cache that is being replaced, if its split was made in the same way."""
     if not (old and provenance["split"] and old.about.provenance.get("split") == provenance["split"]):
         return None
@@ -252,12 +330,12 @@ def previous_split(old: Cache | None, provenance: Mapping[str, Any]) -> KnownRow
     return None if digests is None else KnownRows(digests[rows.labels.known], rows.splits[rows.labels.known])
 
 
-def unreadable_record(
+def _unreadable_record(
     manifest: Manifest, digests: np.ndarray, reasons: Mapping[int, str], shares: tuple[float, ...]
 ) -> dict[str, Any]:
     """Which rows were left out and why; how many by group; and how many test rows, by group and by class."""
-    lost = np.array(sorted(reasons), int)
-    rows = placed(manifest.take(lost), digests[lost], shares=shares)
+    skipped = np.array(sorted(reasons), int)
+    rows = placed(manifest.take(skipped), digests[skipped], shares=shares)
     test = rows.take(rows.in_split("test"))
     return {
         "rows": {manifest.rows.ids[row]: why for row, why in sorted(reasons.items())},

@@ -15,11 +15,18 @@ from embedkit.files import atomic_write, remove, require_known_format, write_loc
 
 RECORD_NAME, FORMAT_VERSION = "embedkit.json", 2
 SEEN_NAME, CARD_NAME = "seen-rows.bin", "README.md"
-DESKTOP_LITTER = (".DS_Store", "Thumbs.db")
+SYSTEM_FILES = (".DS_Store", "Thumbs.db")
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """Empty for a folder that export did not write."""
+    """Return the record of an export, or an empty dictionary for a folder that `export` did not write.
+
+    Args:
+        folder: Any folder. It need not exist.
+
+    Raises:
+        EmbedkitError: If the record is damaged or from a newer release.
+    """
     if not (path := folder / RECORD_NAME).is_file():
         return {}
     try:
@@ -34,9 +41,16 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def write_record(folder: Path, facts: Mapping[str, Any]) -> None:
+    """Write the record, with a digest of every file. Call this last.
+
+    Args:
+        folder: The export, with all its other files.
+        facts: Plain values about the model, such as its library and classes.
+    """
     record: dict[str, Any] = {"format_version": FORMAT_VERSION, **facts, "files": _digests(folder)}
     (folder / RECORD_NAME).write_text(json.dumps(record, indent=1))
-    for name in record["files"]:  # safetensors lets only the owner read, and a server seldom is the owner
+    # safetensors makes its files readable only by their owner, and a server usually runs as another user.
+    for name in record["files"]:
         shutil.copymode(folder / RECORD_NAME, folder / name)
 
 
@@ -44,12 +58,19 @@ def _digests(folder: Path) -> dict[str, str]:
     return {
         name: digest
         for name, digest in folder_digests(folder).items()
-        if name != RECORD_NAME and Path(name).name not in DESKTOP_LITTER
+        if name != RECORD_NAME and Path(name).name not in SYSTEM_FILES
     }
 
 
 def verify_export(folder: Path) -> None:
-    """Check the files of a folder that export wrote, but for the model card, which its owner may edit."""
+    """Check an export's files against its record, except the model card, which the user may edit.
+
+    Args:
+        folder: A model's folder. One without a record passes.
+
+    Raises:
+        EmbedkitError: If a file is missing or has changed.
+    """
     files = {
         name: digest for name, digest in read_record(folder).get("files", {}).items() if name != CARD_NAME
     }
@@ -58,11 +79,24 @@ def verify_export(folder: Path) -> None:
 
 
 def write_seen_rows(folder: Path, digests: np.ndarray) -> None:
+    """Store which inputs the model was trained on.
+
+    Args:
+        folder: The export.
+        digests: The digests of those inputs. Repeats are dropped.
+    """
     (folder / SEEN_NAME).write_bytes(np.unique(digests).tobytes())
 
 
 def read_seen_rows(folder: Path) -> np.ndarray | None:
-    """Digests of the inputs that the model learnt from. Format version 1 does not list them."""
+    """Return the digests of the inputs that the model was trained on. None for format version 1, which has none.
+
+    Args:
+        folder: A folder that `export` wrote.
+
+    Raises:
+        EmbedkitError: If the list is missing or damaged.
+    """
     if SEEN_NAME not in (files := read_record(folder)["files"]):
         return None
     require_intact(folder, {SEEN_NAME: files[SEEN_NAME]}, "Copy or export the model again.")
@@ -70,30 +104,48 @@ def read_seen_rows(folder: Path) -> np.ndarray | None:
 
 
 def require_replaceable(folder: Path) -> None:
+    """Check that a folder is absent, empty, or an unchanged export.
+
+    Args:
+        folder: The destination of a new export.
+
+    Raises:
+        EmbedkitError: If it holds files that `export` did not write, or that have changed since.
+    """
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if not (record := read_record(folder)):
         raise EmbedkitError(f"{folder} exists and was not written by `embedkit export`. Choose another -o.")
-    if own := [name for name, digest in _digests(folder).items() if record["files"].get(name) != digest]:
+    if changed := [name for name, digest in _digests(folder).items() if record["files"].get(name) != digest]:
         raise EmbedkitError(
-            f"{folder} holds files that were added or changed after the export: {some(own)}. "
+            f"{folder} holds files that were added or changed after the export: {some(changed)}. "
             "Move them away, or choose another -o."
         )
 
 
 @contextmanager
 def exporting_to(folder: Path) -> Iterator[Path]:
-    """Yields a temporary name. An earlier export stays at `folder` until the new one is whole."""
+    """Replace an export under a write lock. An earlier one stays in place until the new one is complete.
+
+    Args:
+        folder: The destination.
+
+    Yields:
+        A temporary path at which to build the new folder.
+
+    Raises:
+        EmbedkitError: If another process is writing there, or `require_replaceable` refuses.
+    """
     target = folder.resolve()
-    aside = target.with_name(f".{target.name}.old.tmp")
+    backup = target.with_name(f".{target.name}.old.tmp")
     with write_lock(folder):
         try:
             with atomic_write(folder) as temporary:
                 yield temporary
                 require_replaceable(folder)
                 if target.exists():
-                    target.rename(aside)
+                    target.rename(backup)
         finally:
-            if aside.exists() and not target.exists():
-                aside.rename(target)
-            remove(aside)
+            if backup.exists() and not target.exists():
+                backup.rename(target)
+            remove(backup)

@@ -1,4 +1,4 @@
-"""A cache's features, mapped from its file."""
+"""A cache's features, memory-mapped from its file and checked row by row."""
 
 import mmap
 import os
@@ -14,31 +14,59 @@ from embedkit.core.head import blocks
 from embedkit.errors import EmbedkitError
 
 FLOAT, CHECKSUM = np.dtype("<f4"), np.dtype("<u8")
-DENSE_SPAN = 3  # rows that are a third of their span are quicker to read in one sweep
+DENSE_SPAN = 3  # rows that fill at least a third of their range are quicker to read sequentially
 
 
 class DamagedCache(EmbedkitError):
-    def __init__(self, path: Path, fault: object) -> None:
-        super().__init__(f"{path} is damaged: {fault}. Copy it again, or repeat the command that made it.")
+    """A cache cannot be read, or fails a checksum."""
+
+    def __init__(self, path: Path, reason: object) -> None:
+        """Build the message, which says how to recover.
+
+        Args:
+            path: The cache.
+            reason: What is wrong with it, as a phrase or an exception.
+        """
+        super().__init__(f"{path} is damaged: {reason}. Copy it again, or repeat the command that made it.")
 
 
 def row_checksums(values: np.ndarray) -> np.ndarray:
+    """Return a 64-bit checksum of each row.
+
+    Args:
+        values: Features, rows × width, contiguous and of the type `FLOAT`.
+    """
     return np.fromiter(map(xxhash.xxh3_64_intdigest, values), CHECKSUM, len(values))
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Where the features lie in a cache's file.
+
+    Attributes:
+        shape: The number of rows, and of features per row.
+        values_offset: The first byte of the features.
+        checksums_offset: The first byte of the rows' checksums.
+    """
+
     shape: tuple[int, int]
     values_offset: int
     checksums_offset: int
 
 
 class StoredFeatures:
-    """The rows of `/features`, read when asked for, and checked the first time."""
+    """The dataset `/features`, indexed by rows. Each row is read on demand, and checked the first time."""
 
     def __init__(self, path: Path, handle: BinaryIO, layout: Layout) -> None:
+        """Map the file into memory.
+
+        Args:
+            path: The cache, for messages and for reopening in another process.
+            handle: The same file, open for reading. It may be closed afterwards.
+            layout: Where the features lie in it.
+        """
         self.path, self.shape = path, layout.shape
-        self._origin = path.absolute(), _stamp(handle), layout
+        self._origin = path.absolute(), _file_identity(handle), layout
         size, width = self.shape
         mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
         self._values = np.frombuffer(mapped, FLOAT, size * width, layout.values_offset).reshape(size, width)
@@ -46,7 +74,7 @@ class StoredFeatures:
         self._checked, self._read_ahead = np.zeros(size, bool), _ReadAhead(mapped, layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process maps the file for itself."""
+        """Pickle only the location, so that another process maps the file for itself."""
         return _reopened, self._origin
 
     def __getitem__(self, rows: Any) -> np.ndarray:
@@ -66,7 +94,7 @@ class StoredFeatures:
         del self._values, self.checksums, self._read_ahead
 
     def intact(self) -> np.ndarray:
-        """Which rows match their checksums."""
+        """Check every row, and return a mask of those that match their checksums."""
         parts = blocks(np.arange(self.shape[0]), self.shape[1])
         self._checked = (
             np.concatenate([row_checksums(self._values[p[0] : p[-1] + 1]) for p in parts]) == self.checksums
@@ -75,9 +103,18 @@ class StoredFeatures:
 
 
 class _ReadAhead:
-    """Asks the system for scattered rows all at once. Left alone, it reads some hundred kB around each in turn."""
+    """Requests scattered rows from the operating system all at once.
+
+    Otherwise it reads a few hundred kB around each row, one row after another.
+    """
 
     def __init__(self, mapped: mmap.mmap, layout: Layout) -> None:
+        """Start with no disk reads counted.
+
+        Args:
+            mapped: The whole file.
+            layout: Where the features lie in it.
+        """
         self.mapped, self.layout, self.disk_reads = mapped, layout, -1
 
     def __call__(self, rows: np.ndarray) -> None:
@@ -97,13 +134,13 @@ class _ReadAhead:
             )
 
 
-def _stamp(handle: BinaryIO) -> tuple[int, ...]:
+def _file_identity(handle: BinaryIO) -> tuple[int, ...]:
     status = os.fstat(handle.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _reopened(path: Path, stamp: tuple[int, ...], layout: Layout) -> StoredFeatures:
+def _reopened(path: Path, identity: tuple[int, ...], layout: Layout) -> StoredFeatures:
     with path.open("rb") as handle:
-        if _stamp(handle) != stamp:
+        if _file_identity(handle) != identity:
             raise EmbedkitError(f"{path} has been replaced since it was opened. Open it again.")
         return StoredFeatures(path, handle, layout)

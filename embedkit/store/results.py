@@ -29,29 +29,49 @@ HEAD_COLUMNS = ["head_weight", "head_bias"]
 
 @dataclass(frozen=True, eq=False)
 class Results:
+    """What `probe` found on one cache.
+
+    Attributes:
+        results: One result per method and seed.
+        classes: The class names, in the order of the heads' outputs.
+        grouped_by: The attributes that define the groups. Empty if the groups are the classes.
+        cache: The cache's path, identity and provenance.
+        skipped: Why each default method that did not run was left out, by name.
+        notes: Remarks to show beside the scores.
+        recommendation: None if it was switched off, or there was no choice.
+        caveats: Reasons to trust the test scores less.
+    """
+
     results: tuple[Result, ...]
     classes: tuple[str, ...]
-    grouped_by: tuple[str, ...]  # the attributes; none means that the groups are the classes
-    cache: Mapping[str, Any]  # its path, identity and provenance
-    skipped: Mapping[str, str] = field(
-        default_factory=dict
-    )  # why a method that was not asked for did not run
+    grouped_by: tuple[str, ...]
+    cache: Mapping[str, Any]
+    skipped: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    recommendation: Recommendation | None = None  # None if it was switched off, or there was no choice
-    caveats: tuple[str, ...] = ()  # what makes the test scores less sure than they look
+    recommendation: Recommendation | None = None
+    caveats: tuple[str, ...] = ()
 
     @property
     def methods(self) -> list[str]:
+        """The names of the methods that ran, in order."""
         return list(dict.fromkeys(result.method for result in self.results))
 
     def of(self, method: str) -> list[Result]:
-        """A method's results, one per seed."""
+        """Return a method's results, one per seed.
+
+        Args:
+            method: One of `methods`.
+
+        Raises:
+            EmbedkitError: If that method did not run.
+        """
         if method not in self.methods:
             raise unknown("method in these results", method, self.methods)
         return [result for result in self.results if result.method == method]
 
     @property
     def recommended(self) -> Result | None:
+        """The result of the recommended method and seed, or None if there is no recommendation."""
         if self.recommendation is None:
             return None
         return next(
@@ -60,11 +80,18 @@ class Results:
 
     @property
     def shipped(self) -> Result | None:
-        """The head that `export` writes and the gate judges: the recommended one, or else the only method's first."""
+        """The result that `export` writes and `--fail-under` checks.
+
+        It is the recommended one, or else the first seed of the only method, or else None.
+        """
         return self.recommended or (self.results[0] if len(self.methods) == 1 else None)
 
     def failures(self, fail_under: float) -> list[str]:
-        """Why the shipped head fails a gate on worst-group accuracy. Where none is shipped, every head must pass."""
+        """Return why `shipped` fails a threshold, or an empty list. If `shipped` is None, every result must pass.
+
+        Args:
+            fail_under: The lowest acceptable worst-group accuracy on test, from 0 to 1.
+        """
         runs = [self.shipped] if self.shipped else self.results
         return [
             f"{run.method} (seed {run.seed}) {reason}"
@@ -73,6 +100,7 @@ class Results:
         ]
 
     def summary(self) -> dict[str, Any]:
+        """Return everything except the individual results, as plain values."""
         return {
             "format_version": FORMAT_VERSION,
             "classes": self.classes,
@@ -85,22 +113,30 @@ class Results:
         }
 
     def to_dict(self) -> dict[str, Any]:
-        """The document that `probe --json` prints."""
+        """Return the document that `probe --json` prints."""
         return {**self.summary(), "results": [result.to_dict() for result in self.results]}
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """Several caches of the same data, such as one per backbone."""
+    """What `probe` found on several caches of the same data, such as one per backbone.
 
-    results: Mapping[str, Results]  # by each cache's name
-    leaders: Mapping[str, tuple[str, float]]  # its best method on val, with that worst-group accuracy
-    best: str | None = None  # None if val could not, or was not to, say
-    challenger: str | None = None  # the best after the first cache
-    gain: Change | None = None  # of the challenger over the first, in worst-group accuracy on val
+    Attributes:
+        results: Each cache's results, by its name.
+        leaders: Each cache's best method on val, and its worst-group accuracy there.
+        best: The best cache on val. None if the caches were not compared.
+        challenger: The best of the caches other than the first.
+        gain: The change in worst-group accuracy on val from the first cache to the challenger.
+    """
+
+    results: Mapping[str, Results]
+    leaders: Mapping[str, tuple[str, float]]
+    best: str | None = None
+    challenger: str | None = None
+    gain: Change | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """The document that `probe --json` prints for several caches."""
+        """Return the document that `probe --json` prints for several caches."""
         leaders = {name: {"method": method, "val": value} for name, (method, value) in self.leaders.items()}
         return {
             "caches": {
@@ -137,7 +173,15 @@ def _schema() -> Any:
 
 
 def require_replaceable(folder: Path, cache: Path | None = None) -> None:
-    """Never replace a stranger's file or a newer release's; nor, if a `cache` is named, another cache's results."""
+    """Check that results may be written to a folder.
+
+    Args:
+        folder: The destination. It need not exist.
+        cache: If given, results already there must be of this cache.
+
+    Raises:
+        EmbedkitError: If the file there is damaged, or from another program, a newer release or another cache.
+    """
     require_writable(path := folder / FILE_NAME)
     if not path.exists():
         return
@@ -148,6 +192,15 @@ def require_replaceable(folder: Path, cache: Path | None = None) -> None:
 
 
 def write_results(folder: Path, results: Results) -> None:
+    """Write results atomically, with a checksum.
+
+    Args:
+        folder: The destination. Earlier results there are replaced.
+        results: What to write, including every head.
+
+    Raises:
+        EmbedkitError: If the file cannot be written, or `require_replaceable` refuses.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
     from pyarrow import json as arrow_json
@@ -193,11 +246,19 @@ def _record(result: Result) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy numbers and arrays, which a user's method may well put among its settings."""
+    """Convert NumPy numbers and arrays, which a user's method may put among its settings."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def read_results(folder: str | Path) -> Results:
+    """Read the results that `probe` wrote, with their heads.
+
+    Args:
+        folder: The results folder, or the Parquet file in it.
+
+    Raises:
+        EmbedkitError: If they are missing, damaged or from a newer release.
+    """
     path = Path(folder) if Path(folder).suffix == ".parquet" else Path(folder) / FILE_NAME
     if not path.is_file() and Path(folder).is_file():
         raise EmbedkitError(

@@ -1,4 +1,4 @@
-"""Finding again what stored files came from: their cache, their data, and the rows that a model has seen."""
+"""Finding the sources of stored files: the cache of results, the data of a cache, a model's training rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,20 +24,31 @@ from embedkit.store.run import is_run, open_run
 
 
 class StaleResults(EmbedkitError):
-    """The labels have changed since `probe` ran, so its heads and scores no longer hold."""
+    """The labels have changed since `probe` ran, so its heads and scores are out of date."""
 
 
 def cache_of(results: Results, moved: str | Path | None = None) -> Cache:
-    """The cache that was probed, with the labels and answers that it had then."""
+    """Open the cache that was probed, and check that its labels and answers are unchanged.
+
+    Args:
+        results: What `probe` found.
+        moved: The cache's path, if it has moved.
+
+    Raises:
+        EmbedkitError: If the cache is missing, or holds other features.
+        StaleResults: If its labels or splits, or the answer files, have changed.
+    """
     source = results.cache
     path = Path(moved or source["path"])
     if not path.exists():
         raise EmbedkitError(f"There is no cache {path}. Say where it is now with --cache.")
     if (cache := open_cache(path)).identity != source["identity"]:
         raise EmbedkitError(
-            f"{path} does not hold the features that were probed. Name those with --cache, or probe again."
+            f"{path} does not hold the features that were probed. Name the right cache with --cache, or probe again."
         )
-    same = cache.labels_digest == source["labels"] if "labels" in source else _scores_hold(results, cache)
+    same = (
+        cache.labels_digest == source["labels"] if "labels" in source else _scores_unchanged(results, cache)
+    )
     if not same:
         raise StaleResults(f"The labels or splits in {path} have changed since `probe` ran. Run it again.")
     files = source.get("answer_files")
@@ -51,7 +62,7 @@ def cache_of(results: Results, moved: str | Path | None = None) -> Cache:
     return cache
 
 
-def _scores_hold(results: Results, cache: Cache) -> bool:
+def _scores_unchanged(results: Results, cache: Cache) -> bool:
     """Format version 1 has no digest of the labels, so only the test labels can be checked, by scoring again."""
     features, result = cache.features, results.results[0]
     test = features.rows.in_split("test")
@@ -68,30 +79,38 @@ def _scores_hold(results: Results, cache: Cache) -> bool:
 
 
 def require_same_labels(cache: Cache, manifest: Manifest) -> None:
-    """Refuse a manifest in which an input of the cache now has another class, attribute or split."""
+    """Check that a manifest still agrees with the cache that was made from it.
+
+    Args:
+        cache: A cache that has input digests.
+        manifest: The data as it is now. Rows that are new to the cache are ignored.
+
+    Raises:
+        StaleResults: If an input of the cache now has another class, attribute or split.
+    """
     assert cache.about.digests is not None
     names = [name for name in manifest.rows.attributes if name in cache.about.rows.attributes]
     before, now = (
-        _marks(rows, names, manifest.split_seed is None) for rows in (cache.about.rows, manifest.rows)
+        _label_tuples(rows, names, manifest.split_seed is None) for rows in (cache.about.rows, manifest.rows)
     )
     by_id = dict(zip(cache.about.rows.ids, before, strict=True))
-    suspects = np.flatnonzero(
-        [by_id.get(name) != marks for name, marks in zip(manifest.rows.ids, now, strict=True)]
+    changed = np.flatnonzero(
+        [by_id.get(name) != labels for name, labels in zip(manifest.rows.ids, now, strict=True)]
     )
-    if not len(suspects):
+    if not len(changed):
         return
     by_content: dict[bytes, list[tuple[str, ...]]] = {}
-    for digest, marks in zip(cache.about.digests.tolist(), before, strict=True):
-        by_content.setdefault(digest, []).append(marks)
-    for row, digest in zip(suspects.tolist(), manifest.take(suspects).digests()[0].tolist(), strict=True):
-        if digest in by_content and all(_conflict(marks, now[row]) for marks in by_content[digest]):
+    for digest, labels in zip(cache.about.digests.tolist(), before, strict=True):
+        by_content.setdefault(digest, []).append(labels)
+    for row, digest in zip(changed.tolist(), manifest.take(changed).digests()[0].tolist(), strict=True):
+        if digest in by_content and all(_conflict(labels, now[row]) for labels in by_content[digest]):
             raise StaleResults(
                 f"{manifest.where(row)} has another label or split than when {cache.path} was made. Repeat "
-                "`extract`, which computes no row again, and then `probe`."
+                "`extract`, which reuses the cached features, and then `probe`."
             )
 
 
-def _marks(rows: Rows, attributes: list[str], with_split: bool) -> list[tuple[str, ...]]:
+def _label_tuples(rows: Rows, attributes: list[str], with_split: bool) -> list[tuple[str, ...]]:
     columns = [rows.labels, *(rows.attributes[name] for name in attributes)]
     columns += [Categorical(SPLITS, rows.splits)] if with_split else []
     return list(zip(*(column.values() for column in columns), strict=True))
@@ -102,7 +121,19 @@ def _conflict(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
 
 
 def data_of(cache: Cache, moved: Any = None, root: str | Path | None = None) -> Data | None:
-    """The cache's data, to be read as it was then. None if it was a table in memory and is not given again."""
+    """Return a cache's `Data`, with the options that it was read with.
+
+    Args:
+        cache: The cache.
+        moved: The data's new source, or a whole `Data`, if it has moved.
+        root: The folder that picture paths are relative to, if it has moved.
+
+    Returns:
+        None if the data was a table in memory and is not given again.
+
+    Raises:
+        EmbedkitError: If the recorded source no longer exists, and no other is given.
+    """
     data = moved if isinstance(moved, Data) else Data(**cache.about.provenance.get("data", {"source": None}))
     if moved is None and data.source is not None:
         named = named_benchmark(data.source)
@@ -116,7 +147,15 @@ def data_of(cache: Cache, moved: Any = None, root: str | Path | None = None) -> 
 
 
 def find_manifest(cache: Cache, moved: Any = None) -> Manifest | None:
-    """The cache's data. None if it never named its inputs, as after an import."""
+    """Read a cache's data again. Returns None if it never named its inputs, as after an import.
+
+    Args:
+        cache: The cache.
+        moved: The data's new source, or a whole `Data`, if it has moved.
+
+    Raises:
+        EmbedkitError: If the data cannot be read, or its rows can no longer be matched to the cache's.
+    """
     if (data := data_of(cache, moved)) is None:
         return None
     try:
@@ -131,11 +170,17 @@ def find_manifest(cache: Cache, moved: Any = None) -> Manifest | None:
 
 
 def find_examples(cache: Cache, manifest: Manifest, rows: Sequence[int] | np.ndarray) -> dict[int, Example]:
-    """The inputs of the cache's `rows`. One that is gone, or has changed since, is left out."""
+    """Return the inputs of some rows for display, by row. One that is gone or has changed is left out.
+
+    Args:
+        cache: The cache.
+        manifest: Its data, as `find_manifest` returns it.
+        rows: Row numbers in the cache.
+    """
     ids, digests = cache.about.rows.ids, cache.about.digests
-    places = {name: place for place, name in enumerate(manifest.rows.ids)}
-    present = np.array([row for row in rows if ids[row] in places], int)
-    found = manifest.take(np.array([places[name] for name in ids[present]], int))
+    positions = {name: position for position, name in enumerate(manifest.rows.ids)}
+    present = np.array([row for row in rows if ids[row] in positions], int)
+    found = manifest.take(np.array([positions[name] for name in ids[present]], int))
     same = np.full(len(present), True) if digests is None else found.digests()[0] == digests[present]
     return {
         int(row): found.require_inputs().preview(ids[row], value)
@@ -147,9 +192,15 @@ def find_examples(cache: Cache, manifest: Manifest, rows: Sequence[int] | np.nda
 def seen_by(
     backbone: str | Path, checkpoint: str | Path | None, manifest: Manifest, digests: np.ndarray
 ) -> KnownRows | None:
-    """The rows of a run or an export; None for any other model.
+    """Return the rows that a training run or an export has seen, or None for any other model.
 
-    An export of format version 1 lists none, so it is taken to have seen all rows outside test.
+    An export of format version 1 lists none, so it is taken to have seen all labelled rows outside test.
+
+    Args:
+        backbone: The model's name or folder.
+        checkpoint: Its weights file, which may lie in an export.
+        manifest: The current rows, needed only for format version 1.
+        digests: The digest of each of their inputs.
     """
     if is_run(backbone):
         return open_run(backbone).rows()
@@ -164,7 +215,12 @@ def seen_by(
 
 
 def training_digests(backbone: str | Path, checkpoint: str | Path | None) -> np.ndarray:
-    """Of the inputs that a run or an export lists as learnt from."""
+    """Return the digests of the inputs that a run or an export was trained on; empty for any other model.
+
+    Args:
+        backbone: The model's name or folder.
+        checkpoint: Its weights file, which may lie in an export.
+    """
     if is_run(backbone):
         rows = open_run(backbone).rows()
         return rows.digests[rows.trained(rows.digests)]
