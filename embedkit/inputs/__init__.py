@@ -10,5 +10,9 @@ KINDS = {kind.name: kind for kind in (PICTURE, TEXT)}
 
 
 def preprocessing_in_words(described: Mapping[str, Any]) -> str:
-    """For what a `Transform` has described itself as, which a cache records without the kind."""
+    """Return a phrase that describes a model's preprocessing.
+
+    Args:
+        described: What `Transform.describe` returned. A cache records it without the kind of input.
+    """
     return next(filter(None, (kind.in_words(described) for kind in KINDS.values())), "the dataset's own")

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import xxhash
 from PIL import Image, ImageOps
+from typing_extensions import override
 
 from embedkit.config import BackboneSpec
 from embedkit.core.threads import prefetch, row_slices
@@ -27,12 +28,19 @@ PIXELS_PER_THREAD, MOST_PER_BATCH = 4 * 224 * 224, 512
 MOST_PIXELS = 250_000_000
 # Named one by one, because Pillow would hand an EPS file to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
-
 CROP_AREA, CROP_ASPECT = (0.7, 1.0), (3 / 4, 4 / 3)
 
 
 def open_picture(path: str, at_least: int | None = None) -> Image.Image:
-    """Upright 8-bit RGB, on white where transparent. A large JPEG may be decoded at `at_least` pixels a side."""
+    """Decode a picture as upright 8-bit RGB, on white where it is transparent.
+
+    Args:
+        path: The file, in one of `FORMATS`.
+        at_least: If given, a large JPEG may be decoded at reduced scale, down to this many pixels a side.
+
+    Raises:
+        Unreadable: If the file is missing, damaged, too large or not a picture.
+    """
     try:
         with _opened(on_disk(path)) as picture:
             if picture.width * picture.height > MOST_PIXELS:
@@ -57,18 +65,18 @@ def _opened(path: str | Path) -> Image.Image:
         start = file.read(16)
     for read, accepts in (Image.OPEN[name] for name in FORMATS if name in Image.OPEN):
         if accepts and accepts(start) is True:
-            with suppress(SyntaxError):  # how a plugin turns a file down
+            with suppress(SyntaxError):  # a plugin raises this for a file that is not in its format
                 return read(path, None)  # type: ignore[arg-type]
     raise Image.UnidentifiedImageError
 
 
-def has_picture_header(path: Path) -> bool:
+def _has_picture_header(path: Path) -> bool:
     try:
         _opened(path).close()
     except Image.UnidentifiedImageError:
         return False
     except Image.DecompressionBombError:
-        pass  # a picture all the same, which `open_picture` will refuse by name
+        pass  # still a picture; `open_picture` reports it as too large
     return True
 
 
@@ -81,7 +89,7 @@ def _as_rgb(picture: Image.Image) -> Image.Image:
 
 
 def _as_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips. 16-bit values have a fixed white; others take the smallest usual one."""
+    """Scale to 8 bits, where Pillow would clip. White is 65535 for 16 bits, or else the least usual maximum."""
     values = np.nan_to_num(np.asarray(picture, np.float32), posinf=0).clip(min=0)
     whites = (65535,) if picture.mode.startswith("I;16") else (1, 255, 65535)
     white = next((white for white in whites if values.max() <= white), values.max())
@@ -89,15 +97,25 @@ def _as_8_bits(picture: Image.Image) -> Image.Image:
 
 
 class Pictures(InputKind):
-    """An input is the path of a picture file."""
+    """An input is the path of a picture file.
+
+    Attributes:
+        name: The key in `KINDS`.
+        columns: The path, which is also the row's default id.
+        options: Those for resizing, cropping and normalising.
+        training: SGD with a cosine schedule.
+        hub_task: The pipeline tag of a model card.
+        folder_weight: Above 1, so that a caption beside each picture does not make a data set of texts.
+    """
 
     name = "picture"
     columns = ("path",)
     options = ("image_size", "resize", "squash", "interpolation", "mean", "std")
     training: ClassVar = {"epochs": 10, "optimizer": "sgd", "schedule": "cosine"}
     hub_task = "image-classification"
-    folder_weight = 2.0  # so that a caption beside each picture does not make a data set of texts
+    folder_weight = 2.0
 
+    @override
     def parse(
         self, cells: Sequence[list[str]], root: Path, where: Callable[[int], str]
     ) -> tuple[list[str], list[str]]:
@@ -110,10 +128,12 @@ class Pictures(InputKind):
             path if path.startswith("/") or path[1:3] == ":/" else f"{root}/{path}" for path in paths
         ], paths
 
+    @override
     def owns_file(self, path: Path) -> bool:
-        """By its extension, so that a damaged picture is reported later; by its content if it has none."""
-        return bool(SUFFIX.fullmatch(path.suffix)) if path.suffix else has_picture_header(path)
+        # By its extension, so that a damaged picture is reported later; by its content if it has none.
+        return bool(SUFFIX.fullmatch(path.suffix)) if path.suffix else _has_picture_header(path)
 
+    @override
     def digests(self, inputs: Sequence[str]) -> tuple[np.ndarray, Faults]:
         faults = {}
 
@@ -126,26 +146,31 @@ class Pictures(InputKind):
 
         return np.array(_for_each_file(digest, len(inputs)), DIGEST), faults
 
+    @override
     def table_digests(self, inputs: Sequence[str], ids: Sequence[str]) -> np.ndarray:
         return value_digests(ids)
 
+    @override
     def missing(self, inputs: Sequence[str]) -> Faults:
         absent = (row for row, path in enumerate(inputs) if not Path(on_disk(path)).is_file())
         return dict.fromkeys(absent, "No such file or directory")
 
+    @override
     def undecodable(self, inputs: Sequence[str]) -> Faults:
-        def fault(row: int) -> str | None:
+        def reason(row: int) -> str | None:
             try:
                 open_picture(inputs[row], at_least=8)
             except Unreadable as error:
                 return str(error)
             return None
 
-        return {row: why for row, why in enumerate(_for_each_file(fault, len(inputs))) if why}
+        return {row: why for row, why in enumerate(_for_each_file(reason, len(inputs))) if why}
 
+    @override
     def preview(self, name: str, value: str) -> Example:
         return Example(name, path=value)
 
+    @override
     def in_words(self, described: Mapping[str, Any]) -> str | None:
         if "crop" not in described:
             return None
@@ -171,22 +196,41 @@ def _for_each_file(work: Callable[[int], T], count: int) -> list[T]:
 
 @dataclass(frozen=True)
 class ImageTransform(Transform):
-    """Resize, crop the centre, normalise. Sizes are (height, width)."""
+    """Resize, crop the centre, and normalise.
+
+    Attributes:
+        kind: Pictures.
+        resize: The (height, width) before the crop.
+        crop: The (height, width) that the model sees.
+        squash: Resize to exactly `resize`, instead of covering it at the picture's aspect ratio.
+        interpolation: The name of a Pillow filter, such as "bicubic".
+        mean: The normalising mean of red, green and blue, on a scale of 0 to 1.
+        std: The normalising standard deviation, on the same scale.
+        floor_crop: Round half of an odd margin down, as transformers does. torchvision rounds to even.
+    """
 
     kind: ClassVar = PICTURE
 
     resize: tuple[int, int]
     crop: tuple[int, int]
-    squash: bool  # resize to exactly `resize`, instead of covering it at the picture's aspect ratio
+    squash: bool
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    floor_crop: bool = False  # transformers rounds an odd margin down; torchvision to even
+    floor_crop: bool = False
 
     def overridden(self, spec: BackboneSpec) -> "ImageTransform":
+        """Return this transform with the user's options applied.
+
+        Args:
+            spec: The options. A new `image_size` scales the resize with it, unless `resize` is given too.
+
+        Raises:
+            EmbedkitError: If the resize would be smaller than the crop.
+        """
         crop = (spec.image_size,) * 2 if spec.image_size else self.crop
-        in_step = (self.resize[0] * crop[0] // self.crop[0], self.resize[1] * crop[1] // self.crop[1])
-        resize = (spec.resize, spec.resize) if spec.resize else in_step
+        scaled_resize = (self.resize[0] * crop[0] // self.crop[0], self.resize[1] * crop[1] // self.crop[1])
+        resize = (spec.resize, spec.resize) if spec.resize else scaled_resize
         if resize[0] < crop[0] or resize[1] < crop[1]:
             raise EmbedkitError(
                 f"--resize {resize[0]} is less than the crop of {crop[0]}. Lower --image-size too."
@@ -201,11 +245,16 @@ class ImageTransform(Transform):
             std=tuple(spec.std or self.std),
         )
 
+    @override
     def describe(self) -> dict[str, Any]:
         return asdict(self)
 
     def fit(self, picture: Image.Image) -> np.ndarray:
-        """Height × width × 3 bytes."""
+        """Resize and crop a picture, and return it as height × width × 3 bytes.
+
+        Args:
+            picture: An RGB picture of any size.
+        """
         height, width = self.resize
         if not self.squash:
             if picture.width * height >= picture.height * width:
@@ -221,8 +270,9 @@ class ImageTransform(Transform):
             return np.asarray(picture.resize(self.crop[::-1], self._filter, source))
         return np.asarray(picture.resize((width, height), self._filter).crop(box))
 
+    @override
     def load(self, values: Sequence[str], quick: bool = False) -> tuple[list[np.ndarray], Faults]:
-        """With `quick`, a large JPEG is decoded at reduced scale, but at least at twice the size needed."""
+        # With `quick`, a large JPEG is decoded at reduced scale, but at least at twice the size needed.
         pictures, faults = [], {}
         for place, path in enumerate(values):
             try:
@@ -231,6 +281,7 @@ class ImageTransform(Transform):
                 faults[place] = str(error)
         return pictures, faults
 
+    @override
     def load_for_training(
         self, values: Sequence[str], augment: str | None, random: Callable[[int], np.random.Generator]
     ) -> list[np.ndarray]:
@@ -241,7 +292,13 @@ class ImageTransform(Transform):
         ]
 
     def read_augmented(self, path: str, flip: bool, rng: np.random.Generator) -> np.ndarray:
-        """A random crop of 70–100% of the area at an aspect of 3/4 to 4/3, mirrored half of the time."""
+        """Return a random crop of 70–100% of the area, at an aspect ratio of 3/4 to 4/3, resized to `crop`.
+
+        Args:
+            path: The picture's file.
+            flip: Whether to mirror it half of the time.
+            rng: Decides the crop and the mirroring.
+        """
         picture = open_picture(path, 2 * max(self.resize))
         areas = rng.uniform(*CROP_AREA, 10) * picture.width * picture.height
         aspects = np.exp(rng.uniform(np.log(CROP_ASPECT[0]), np.log(CROP_ASPECT[1]), 10))
@@ -259,24 +316,29 @@ class ImageTransform(Transform):
         pixels = np.asarray(picture.resize(self.crop[::-1], self._filter, box))
         return pixels[:, ::-1] if flip and rng.random() < 0.5 else pixels
 
+    @override
     def collate(self, loaded: Sequence[np.ndarray]) -> Batch:
         import torch
 
         return {"pixels": torch.from_numpy(np.stack(loaded))}
 
+    @override
     def constants(self) -> Mapping[str, Any]:
         import torch
 
         return {"mean": torch.tensor(self.mean) * 255, "std": torch.tensor(self.std) * 255}
 
+    @override
     def model_inputs(self, batch: Batch, constants: Mapping[str, Any], dtype: Any) -> Batch:
-        """Pictures travel as bytes, and are normalised on the device."""
+        # Pictures are copied to the device as bytes, and normalised there.
         pixels = ((batch["pixels"] - constants["mean"]) / constants["std"]).to(dtype)
         return {"pixel_values": pixels.permute(0, 3, 1, 2)}  # which is channels-last already
 
+    @override
     def placeholder(self) -> np.ndarray:
         return np.full((*self.crop, 3), 128, np.uint8)
 
+    @override
     def rows_per_batch(self, scale: int) -> int:
         return min(max(1, scale * PIXELS_PER_THREAD // (self.crop[0] * self.crop[1])), MOST_PER_BATCH)
 
@@ -286,7 +348,11 @@ class ImageTransform(Transform):
 
 
 def on_disk(path: str) -> str:
-    """`path` in the spelling of accents that the disk has, since macOS and the others differ."""
+    """Return a path in the Unicode normal form in which it exists, since macOS and other systems differ.
+
+    Args:
+        path: The path as the manifest spells it. It is returned unchanged if no form exists.
+    """
     if path.isascii():
         return path
     spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 from torch.utils.data import IterableDataset, default_collate
+from typing_extensions import override
 
 from embedkit.core.threads import prefetch
 from embedkit.digests import DIGEST
@@ -18,16 +19,24 @@ from embedkit.inputs.base import Batch, Faults, InputKind, Transform
 from embedkit.progress import progress
 
 POSITIONAL = "*"  # the name in a batch of an input that is one tensor
-MARK_KEYS = {"label": "label", "labels": "label", "attribute": "attribute"}
-RANDOM = "Use the transform that you evaluate with, without random augmentation."
+LABEL_KEYS = {"label": "label", "labels": "label", "attribute": "attribute"}
+AUGMENTATION_HINT = "Use the transform that you evaluate with, without random augmentation."
 
 
 @dataclass(frozen=True, eq=False)
 class Item:
+    """One item of a `Dataset`.
+
+    Attributes:
+        inputs: Its tensors on the CPU, by the name of the model's argument.
+        labels: Its "label" and "attribute", where it has them.
+    """
+
     inputs: Batch
-    marks: dict[str, Any]  # its label and attribute, where it has them
+    labels: dict[str, Any]
 
     def digest(self) -> bytes:
+        """Return a 16-byte digest of the names, types, shapes and values of the inputs."""
         digest = xxhash.xxh3_128()
         for name, tensor in sorted(self.inputs.items()):
             digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
@@ -38,17 +47,34 @@ class Item:
 
 
 class Items(InputKind):
-    """An input is an item's index in a `Dataset`, as text. No manifest holds these."""
+    """An input is an item's index in a `Dataset`, as text. No manifest file holds these.
+
+    Attributes:
+        name: The word for one input. This kind is not in `KINDS`.
+    """
 
     name = "item"
 
 
 class TensorTransform(Transform):
-    """A `Dataset` does its own preprocessing. Making this reads every item, for its digest and labels."""
+    """Reads the items of a `Dataset`, which does its own preprocessing.
+
+    Attributes:
+        kind: Items of a `Dataset`.
+    """
 
     kind: ClassVar = Items()
 
     def __init__(self, dataset: Any, threads: int) -> None:
+        """Read every item once, to fill `digests`, and `marks` with each item's label and attribute.
+
+        Args:
+            dataset: A map-style `Dataset` of inputs, (input, label) or (input, label, attribute).
+            threads: How many threads may read it at once.
+
+        Raises:
+            EmbedkitError: If it is empty, has no indices, gives random items, or an item cannot be read.
+        """
         require_positive("threads", threads)
         if isinstance(dataset, IterableDataset) or not all(
             hasattr(dataset, a) for a in ("__len__", "__getitem__")
@@ -61,26 +87,31 @@ class TensorTransform(Transform):
             raise EmbedkitError("The dataset is empty. Add the examples.")
         self.dataset, self._readers = dataset, Semaphore(threads)
         if self._item(0).digest() != self._item(0).digest():
-            raise EmbedkitError(f"dataset[0] differs each time it is read. {RANDOM}")
+            raise EmbedkitError(f"dataset[0] differs each time it is read. {AUGMENTATION_HINT}")
         digests, self.marks = [], []
         with progress("Reading", len(dataset), "items") as advance:
             for item in prefetch(self._item, range(len(dataset)), threads):
                 digests.append(item.digest())
-                self.marks.append(item.marks)
+                self.marks.append(item.labels)
                 advance(1)
         self.digests = np.array(digests, DIGEST)
 
+    @override
     def describe(self) -> dict[str, Any]:
         return {}  # the digests cover the transform
 
+    @override
     def load(self, values: Sequence[str], quick: bool = False) -> tuple[list[int], Faults]:
         return list(map(int, values)), {}
 
+    @override
     def collate(self, loaded: Sequence[int]) -> Batch:
         items = [self._item(index) for index in loaded]
         for index, item in zip(loaded, items, strict=True):
             if np.array(item.digest(), DIGEST) != self.digests[index]:
-                raise EmbedkitError(f"dataset[{index}] has changed since it was first read. {RANDOM}")
+                raise EmbedkitError(
+                    f"dataset[{index}] has changed since it was first read. {AUGMENTATION_HINT}"
+                )
             if _shapes(item) != _shapes(items[0]):
                 raise EmbedkitError(
                     f"dataset[{index}] has the shape {_shapes(item)}, and dataset[{loaded[0]}] has "
@@ -107,10 +138,10 @@ def _parsed(item: Any) -> Item:
     if len(rest) > 2:
         raise ValueError("an item is an input, (input, label) or (input, label, attribute).")
     inputs = dict(given) if isinstance(given, Mapping) else {POSITIONAL: given}
-    marks = {role: inputs.pop(key) for key, role in MARK_KEYS.items() if key in inputs}
-    marks |= dict(zip(("label", "attribute"), rest, strict=False))
+    labels = {role: inputs.pop(key) for key, role in LABEL_KEYS.items() if key in inputs}
+    labels |= dict(zip(("label", "attribute"), rest, strict=False))
     return Item(
-        {name: _tensor(value) for name, value in inputs.items()}, {k: _plain(v) for k, v in marks.items()}
+        {name: _tensor(value) for name, value in inputs.items()}, {k: _plain(v) for k, v in labels.items()}
     )
 
 
@@ -127,9 +158,9 @@ def _tensor(value: Any) -> torch.Tensor:
     )
 
 
-def _plain(mark: Any) -> Any:
-    if np.prod(np.shape(mark)) != 1:
+def _plain(value: Any) -> Any:
+    if np.prod(np.shape(value)) != 1:
         raise ValueError(
-            f"a label or attribute is one value, not an array of the shape {tuple(np.shape(mark))}."
+            f"a label or attribute is one value, not an array of the shape {tuple(np.shape(value))}."
         )
-    return mark.item() if hasattr(mark, "item") else mark
+    return value.item() if hasattr(value, "item") else value
