@@ -1,1 +1,1 @@
-"""Tables, figures and pages."""
+"""Presenting results: tables for the terminal, the HTML report, the labelling page and the model card."""

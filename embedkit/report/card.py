@@ -1,4 +1,4 @@
-"""The model card of an export. Users' names stay text in it, and it names no local file."""
+"""The model card of an export. Users' names are escaped as Markdown, and no local file is named."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,8 +20,8 @@ SIGNATURES = {  # by the kind of input, and whether it is a pair
     ("text", False): "def classify(texts):\n",
     ("text", True): "def classify(texts):  # a list of (first, second) pairs\n",
 }
-NAMED = "    return [classes[index] for index in logits.argmax(1).tolist()]\n"
-ON_PIXELS = "    logits = model(torch.stack([prepare(picture) for picture in pictures]))\n"
+RETURN_CLASSES = "    return [classes[index] for index in logits.argmax(1).tolist()]\n"
+PICTURE_LOGITS = "    logits = model(torch.stack([prepare(picture) for picture in pictures]))\n"
 
 TIMM = """\
 import timm
@@ -41,15 +41,15 @@ from safetensors.torch import load_file
 from torchvision import models, transforms
 
 config = json.loads(Path(folder, "config.json").read_text())
-classes, steps = config["classes"], config["preprocessing"]
+classes, preprocessing = config["classes"], config["preprocessing"]
 model = models.get_model(config["architecture"], num_classes=len(classes), **config["arguments"]).eval()
 model.load_state_dict(load_file(Path(folder, "model.safetensors")))
-size = steps["resize"] if steps["squash"] else steps["resize"][0]
+size = preprocessing["resize"] if preprocessing["squash"] else preprocessing["resize"][0]
 prepare = transforms.Compose([
-    transforms.Resize(size, transforms.InterpolationMode(steps["interpolation"])),
-    transforms.CenterCrop(steps["crop"]),
+    transforms.Resize(size, transforms.InterpolationMode(preprocessing["interpolation"])),
+    transforms.CenterCrop(preprocessing["crop"]),
     transforms.ToTensor(),
-    transforms.Normalize(steps["mean"], steps["std"]),
+    transforms.Normalize(preprocessing["mean"], preprocessing["std"]),
 ])
 """
 
@@ -71,9 +71,9 @@ model = SentenceTransformer(folder)  # its last module is the head, so it encode
 classes = AutoConfig.from_pretrained(folder).id2label
 """
 
-RECIPES = {
-    ("timm", "picture"): (TIMM, ON_PIXELS),
-    ("torchvision", "picture"): (TORCHVISION, ON_PIXELS),
+SNIPPETS = {  # by library and kind of input: the code that loads the model, and the line that computes logits
+    ("timm", "picture"): (TIMM, PICTURE_LOGITS),
+    ("torchvision", "picture"): (TORCHVISION, PICTURE_LOGITS),
     ("transformers", "picture"): (
         TRANSFORMERS.format(model="AutoModelForImageClassification", processor="AutoImageProcessor"),
         '    logits = model(**prepare(pictures, return_tensors="pt"){more}).logits\n',
@@ -91,28 +91,48 @@ RECIPES = {
 
 @dataclass(frozen=True, eq=False)
 class Exported:
+    """What `export` wrote, and the outcome of its check.
+
+    Attributes:
+        folder: The model's folder.
+        library: The library that loads it.
+        kind: The kind of input: picture or text.
+        pairs: Whether an input is two texts.
+        arguments: Keyword arguments that the model must be called with, besides its inputs.
+        result: The method and seed whose head it holds, with their scores.
+        checked: How many raw inputs the saved model was run on.
+        agreed: On how many of them it gave the same prediction as the cached features.
+    """
+
     folder: Path
-    library: str  # the one that loads it
-    kind: str  # picture or text
-    pairs: bool  # whether an input is two texts
-    arguments: Mapping[str, bool]  # what the model must be called with, besides its inputs
+    library: str
+    kind: str
+    pairs: bool
+    arguments: Mapping[str, bool]
     result: Result
-    checked: int  # raw inputs that the saved model was run on
-    agreed: int  # those of them where it predicted what the cache does
+    checked: int
+    agreed: int
 
 
 def model_card(exported: Exported, results: Results, preprocessing: Mapping[str, Any]) -> str:
+    """Return the export's README in Markdown: its origin, code to use it, its results and its limits.
+
+    Args:
+        exported: The export.
+        results: All results of the probe, for the classes, the baseline and the caveats.
+        preprocessing: What the model's `Transform.describe` returned.
+    """
     task = KINDS[exported.kind].hub_task
     code = usage(exported.library, exported.kind, exported.pairs, exported.arguments)
     parts = [
         f"---\nlibrary_name: {exported.library}\npipeline_tag: {task}\ntags: [embedkit]\n---",
-        f"# A {exported.kind} classifier with a head from {_text(exported.result.method)}",
+        f"# A {exported.kind} classifier with a head from {_escaped(exported.result.method)}",
         _origin(exported.result, results),
         "## Use",
-        "This needs no embedkit. `folder` is the one that holds this file.",
+        "This code runs without embedkit. Set `folder` to the folder that holds this file.",
         f"```python\n{code}```",
         _table(
-            ["output", "class"], ([str(index), _text(name)] for index, name in enumerate(results.classes))
+            ["output", "class"], ([str(index), _escaped(name)] for index, name in enumerate(results.classes))
         ),
         f"Preprocessing: {preprocessing_in_words(preprocessing)}.",
         "## Results",
@@ -126,7 +146,7 @@ def model_card(exported: Exported, results: Results, preprocessing: Mapping[str,
     return "\n\n".join(parts) + "\n"
 
 
-def _text(value: object) -> str:
+def _escaped(value: object) -> str:
     return MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
@@ -137,40 +157,51 @@ def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 def _origin(result: Result, results: Results) -> str:
     provenance = results.cache["provenance"]
     name = provenance["backbone"]
-    model = _text(name) if PUBLIC_NAME.fullmatch(name) else f"a local {provenance['library']} model"
+    model = _escaped(name) if PUBLIC_NAME.fullmatch(name) else f"a local {provenance['library']} model"
     own = ", with weights from a checkpoint" if provenance["spec"]["checkpoint"] else ""
     settings = ", ".join(f"{key} = {value}" for key, value in result.settings.items())
     return (
         f"The backbone is {model}{own}. embedkit {__version__} left it unchanged and set its last layer by the "
-        f"method {_text(result.method)} with seed {result.seed}, which read {result.labels_used['class']:,} class "
+        f"method {_escaped(result.method)} with seed {result.seed}, which read {result.labels_used['class']:,} class "
         f"labels and {result.labels_used['attribute']:,} attribute labels."
-        + (f" Its settings: {_text(settings)}." if settings else "")
+        + (f" Its settings: {_escaped(settings)}." if settings else "")
     )
 
 
 def _results(result: Result, results: Results) -> Iterator[str]:
     shown = {"this model": result.test}
-    advice = results.recommendation
-    if advice and advice.current != result.method and advice.current in results.methods:
-        shown = {f"before ({_text(advice.current)})": results.of(advice.current)[0].test, **shown}
-    yield "Accuracy in % on the test rows, with 95% intervals. No test label had a say in the fit."
+    recommendation = results.recommendation
+    if (
+        recommendation
+        and recommendation.current != result.method
+        and recommendation.current in results.methods
+    ):
+        shown = {
+            f"before ({_escaped(recommendation.current)})": results.of(recommendation.current)[0].test,
+            **shown,
+        }
+    yield "Accuracy in % on the test rows, with 95% intervals. No test label was used to fit the head."
     groups = zip(*(scores.groups for scores in shown.values()), strict=True)
     yield _table(
         ["group", "rows", *shown],
         [
-            *([_text(line[0].name), f"{line[0].count:,}", *map(_accuracy, line)] for line in groups),
+            *([_escaped(line[0].name), f"{line[0].count:,}", *map(_accuracy, line)] for line in groups),
             ["**worst group**", "", *(f"**{100 * s.worst_group_accuracy:.1f}**" for s in shown.values())],
             ["mean over rows", "", *(f"{100 * s.mean_accuracy:.1f}" for s in shown.values())],
         ],
     )
     if result.test.missing_groups:
-        yield f"Not scored, because they have no test rows: {_text('; '.join(result.test.missing_groups))}."
-    yield from map(_text, results.caveats)
-    if advice and advice.challenger == result.method and (gain := advice.worst_group_accuracy).interval:
+        yield f"Not scored, because they have no test rows: {_escaped('; '.join(result.test.missing_groups))}."
+    yield from map(_escaped, results.caveats)
+    if (
+        recommendation
+        and recommendation.challenger == result.method
+        and (gain := recommendation.worst_group_accuracy).interval
+    ):
         yield (
-            f"On {advice.rows:,} validation rows, the method changed worst-group accuracy by "
+            f"On {recommendation.rows:,} validation rows, the method changed worst-group accuracy by "
             f"{100 * (gain.after - gain.before):+.1f} points (95% interval {100 * gain.interval[0]:+.1f} to "
-            f"{100 * gain.interval[1]:+.1f}): {'a' if advice.reliable else 'no'} reliable gain."
+            f"{100 * gain.interval[1]:+.1f}): {'a' if recommendation.reliable else 'no'} reliable gain."
         )
 
 
@@ -179,7 +210,15 @@ def _accuracy(group: GroupScore) -> str:
 
 
 def usage(library: str, kind: str, pairs: bool, arguments: Mapping[str, bool]) -> str:
-    loading, logits = RECIPES[library, kind]
+    """Return Python code that loads an export from `folder` without embedkit, and defines `classify`.
+
+    Args:
+        library: timm, torchvision, transformers or sentence-transformers.
+        kind: picture or text.
+        pairs: Whether an input is two texts.
+        arguments: Keyword arguments that the model must be called with, besides its inputs.
+    """
+    loading, logits = SNIPPETS[library, kind]
     signature = SIGNATURES[kind, pairs]
     logits = logits.format(more="".join(f", {name}={value}" for name, value in arguments.items()))
-    return f"{loading}\n\n@torch.no_grad()\n{signature}{logits}{NAMED}"
+    return f"{loading}\n\n@torch.no_grad()\n{signature}{logits}{RETURN_CLASSES}"

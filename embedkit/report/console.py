@@ -11,7 +11,7 @@ from rich.text import Text
 from embedkit.core.metrics import GroupScore
 from embedkit.core.rows import SPLITS
 from embedkit.inputs import preprocessing_in_words
-from embedkit.report import wording as verdict
+from embedkit.report import wording
 from embedkit.report.wording import over_seeds, percent, summary_cells
 from embedkit.selection.evaluation import Result
 from embedkit.store.results import Comparison, Results
@@ -22,7 +22,13 @@ BAR_WIDTH = 20
 
 
 def table(headings: Sequence[str], lines: Iterable[Sequence[str | Text]], left: int = 1) -> Table:
-    """The first `left` columns are words; the others are figures."""
+    """Return a table in the style that all commands share.
+
+    Args:
+        headings: The column titles.
+        lines: The cells of each row. Strings are never read as markup.
+        left: How many leading columns are aligned left. The others hold figures, and are aligned right.
+    """
     built = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(headings):
         built.add_column(Text(heading), justify="left" if index < left else "right", overflow="fold")
@@ -32,11 +38,16 @@ def table(headings: Sequence[str], lines: Iterable[Sequence[str | Text]], left: 
 
 
 def results_view(results: Results) -> RenderableType:
+    """Return what `probe` prints for one cache: the methods, the groups, the notes and the verdict.
+
+    Args:
+        results: The results. With one method, its groups are listed in full, the worst first.
+    """
     by_method = {name: results.of(name) for name in results.methods}
     lines = [_summary_line(name, runs) for name, runs in by_method.items()]
     varies = any("±" in str(cell) for line in lines for cell in line[1:])
     seeds = max(map(len, by_method.values()))
-    title = "Test accuracy in %" + (f", mean ± deviation over {seeds} seeds" if varies else "")
+    title = "Test accuracy in %" + (f", mean ± standard deviation over {seeds} seeds" if varies else "")
     headings = ["method", "worst group", "mean", "train-weighted", "class\nlabels", "attribute\nlabels"]
     by_reason: dict[str, list[str]] = {}
     for name, reason in results.skipped.items():
@@ -45,7 +56,7 @@ def results_view(results: Results) -> RenderableType:
     return Group(
         Text(title, "bold"),
         table(headings, lines),
-        *(_groups_view(results) if len(by_method) > 1 else _audit_view(results)),
+        *(_groups_view(results) if len(by_method) > 1 else _single_method_view(results)),
         *(Text(note, "yellow") for note in notes),
         *_verdict_view(results),
     )
@@ -64,7 +75,7 @@ def _interval(group: GroupScore) -> str:
     return "–".join(f"{100 * end:.0f}" for end in group.interval)
 
 
-def _audit_view(results: Results) -> list[RenderableType]:
+def _single_method_view(results: Results) -> list[RenderableType]:
     """Every group of one method, the worst first."""
     groups = sorted(over_seeds(results.results), key=lambda group: group.accuracy)
 
@@ -118,22 +129,30 @@ def _groups_view(results: Results) -> list[RenderableType]:
 
 def _verdict_view(results: Results) -> list[RenderableType]:
     caveats: list[RenderableType] = [Text(caveat, "bold red") for caveat in results.caveats]
-    if (found := results.recommendation) is None:
+    if (recommendation := results.recommendation) is None:
         return caveats
     lines = (
-        [name, percent([c.before]), percent([c.after]), verdict.points(c.difference), verdict.span(c)]
-        for name, c in verdict.changes(found).items()
+        [name, percent([c.before]), percent([c.after]), wording.points(c.difference), wording.span(c)]
+        for name, c in wording.changes(recommendation).items()
     )
     return [
         Text(),
-        Text(verdict.headline(found), "bold green" if found.reliable else "bold yellow"),
+        Text(wording.headline(recommendation), "bold green" if recommendation.reliable else "bold yellow"),
         *caveats,
-        table(["on val, in %", found.current, found.challenger, "change", "95% interval"], lines),
-        Text(verdict.basis(found), "dim"),
+        table(
+            ["on val, in %", recommendation.current, recommendation.challenger, "change", "95% interval"],
+            lines,
+        ),
+        Text(wording.basis(recommendation), "dim"),
     ]
 
 
 def comparison_view(comparison: Comparison) -> RenderableType:
+    """Return what `probe` prints for several caches: each one's results, then which is best on val.
+
+    Args:
+        comparison: The results. Without a `gain`, the caches are not compared.
+    """
     parts: list[RenderableType] = []
     for name, results in comparison.results.items():
         parts += [Text(name, "bold underline"), results_view(results), Text()]
@@ -146,7 +165,7 @@ def comparison_view(comparison: Comparison) -> RenderableType:
     gain = comparison.gain
     words = (
         f"Best on val: {comparison.best}. {comparison.challenger} against {next(iter(comparison.results))}: "
-        f"{verdict.points(gain.difference)} points in the worst group (95% interval {verdict.span(gain)})"
+        f"{wording.points(gain.difference)} points in the worst group (95% interval {wording.span(gain)})"
         f"{'' if gain.reliable and comparison.best == comparison.challenger else ', so no reliable gain'}."
     )
     headings = ["cache", "best method", "val\nworst group", "test\nworst group", "test\nmean"]
@@ -156,6 +175,11 @@ def comparison_view(comparison: Comparison) -> RenderableType:
 
 
 def inspection_view(facts: Mapping[str, Any]) -> RenderableType:
+    """Return what `inspect` prints: the count of rows by group and split, then remarks.
+
+    Args:
+        facts: What `embedkit.inspect` returned for data or a cache.
+    """
     groups = facts["groups"]
     lines = [[group["name"], *(f"{group[split]:,}" for split in SPLITS)] for group in groups[:MOST_LINES]]
     if len(groups) > MOST_LINES:
@@ -172,10 +196,11 @@ def inspection_view(facts: Mapping[str, Any]) -> RenderableType:
 def _remarks(facts: Mapping[str, Any]) -> Iterable[str]:
     provenance = facts.get("provenance", {})
     if provenance:
-        tuning = provenance.get("tuning")
-        yield f"Backbone: {provenance['backbone']}" + (f", run in {tuning['precision']}" if tuning else "")
-        if steps := provenance.get("preprocessing"):
-            yield f"Preprocessing: {preprocessing_in_words(steps)}."
+        inference = provenance.get("tuning")
+        precision = f", run in {inference['precision']}" if inference else ""
+        yield f"Backbone: {provenance['backbone']}{precision}"
+        if transform := provenance.get("preprocessing"):
+            yield f"Preprocessing: {preprocessing_in_words(transform)}."
         early = ", ".join(facts["early_checkpoints"]) or "none"
         yield f"The model's head: {'stored' if facts['head'] else 'none'}. Early checkpoints: {early}."
     if (seed := facts.get("split_seed", provenance.get("split_seed"))) is not None:
@@ -205,6 +230,11 @@ def _remarks(facts: Mapping[str, Any]) -> Iterable[str]:
 
 
 def catalog_view(entries: Sequence[Mapping[str, Any]]) -> RenderableType:
+    """Return the table that `list` prints.
+
+    Args:
+        entries: What `list_catalog` returned. Values that are dictionaries are left out.
+    """
     headings = [key for key, value in entries[0].items() if not isinstance(value, dict)]
     lines = (
         [", ".join(e[key]) if isinstance(e[key], list) else str(e[key]) for key in headings] for e in entries

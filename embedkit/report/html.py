@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from embedkit.inputs.base import Example
-from embedkit.report import wording as verdict
+from embedkit.report import wording
 from embedkit.report.pages import embedded_picture, render
 from embedkit.report.wording import percent, summary_cells
 from embedkit.selection.evaluation import Result
@@ -16,7 +16,7 @@ from embedkit.store.results import Results
 
 THUMBNAIL_SIDE = 224
 LONGEST_TEXT = 400  # characters
-OPEN_GROUPS = 16  # more than these are folded away
+OPEN_GROUPS = 16  # further groups are collapsed
 
 LEFT, RIGHT, TOP, BOTTOM = 48, 330, 14, 262  # the plotting area, within the drawing
 NAME_SPACING = 15
@@ -24,13 +24,30 @@ NAME_SPACING = 15
 
 @dataclass(frozen=True)
 class GalleryItem:
+    """One example in a gallery.
+
+    Attributes:
+        example: The input.
+        caption: The line below it.
+        fixed: Whether the other head classifies it correctly, which the page marks with a tick.
+    """
+
     example: Example
     caption: str
-    mended: bool = False  # whether the other head gets it right
+    fixed: bool = False
 
 
 @dataclass(frozen=True)
 class Gallery:
+    """A titled grid of examples.
+
+    Attributes:
+        title: The heading.
+        about: The sentences below it.
+        exhibits: The examples, in order. The page needs at least one.
+        inferred: Whether their group was inferred by a method, and not labelled.
+    """
+
     title: str
     about: str
     exhibits: Sequence[GalleryItem]
@@ -39,26 +56,44 @@ class Gallery:
 
 @dataclass(frozen=True)
 class Section:
-    """All that the report says about one results folder."""
+    """All that the report says about one results folder.
+
+    Attributes:
+        name: The heading.
+        results: The folder's results.
+        galleries: Examples from the data.
+        remark: Why examples are missing, if any are.
+    """
 
     name: str
     results: Results
     galleries: Sequence[Gallery] = ()
-    remark: str = ""  # why examples are missing
+    remark: str = ""
 
 
 def contrasted(results: Results) -> list[Result]:
-    """The runs that the report sets side by side, each with its first seed. No test score chooses them."""
-    found = results.recommendation
-    names = [found.current, found.challenger] if found else results.methods[:2]
+    """Return the one or two results that the report compares, each with its first seed.
+
+    They are the current head and its challenger, or else the first two methods. Test scores play no part.
+
+    Args:
+        results: All results of one probe.
+    """
+    recommendation = results.recommendation
+    names = [recommendation.current, recommendation.challenger] if recommendation else results.methods[:2]
     return [results.of(name)[0] for name in names if name in results.methods]
 
 
-def report_page(chapters: Sequence[Section]) -> str:
+def report_page(sections: Sequence[Section]) -> str:
+    """Return the report as one self-contained HTML page.
+
+    Args:
+        sections: One per results folder. With several, a summary table comes first.
+    """
     return render(
         "report.html",
-        chapters=[_chapter(chapter) for chapter in chapters],
-        verdict=verdict,
+        sections=[_section_context(section) for section in sections],
+        wording=wording,
         percent=percent,
         thumbnail=lambda path: embedded_picture(path, THUMBNAIL_SIDE),
         longest_text=LONGEST_TEXT,
@@ -66,15 +101,15 @@ def report_page(chapters: Sequence[Section]) -> str:
     )
 
 
-def _chapter(chapter: Section) -> dict[str, Any]:
-    results, runs = chapter.results, contrasted(chapter.results)
+def _section_context(section: Section) -> dict[str, Any]:
+    results, runs = section.results, contrasted(section.results)
     by_method = {name: results.of(name) for name in results.methods}
     means = {
         name: (fmean(r.test.mean_accuracy for r in own), fmean(r.test.worst_group_accuracy for r in own))
         for name, own in by_method.items()
     }
-    return vars(chapter) | {
-        "found": results.recommendation,
+    return vars(section) | {
+        "recommendation": results.recommendation,
         "runs": runs,
         "sides": dict(zip([run.method for run in reversed(runs)], ("after", "before"), strict=False)),
         "groups": sorted(
@@ -87,18 +122,19 @@ def _chapter(chapter: Section) -> dict[str, Any]:
 
 
 def _provenance(results: Results, runs: Sequence[Result]) -> dict[str, Any]:
-    """Files go by their names alone, because a report gets passed on."""
-    made = results.cache["provenance"]
-    run, spec = made.get("run") or {}, made.get("spec") or {}
+    """The provenance table. It gives file names without their folders, because reports are shared."""
+    provenance = results.cache["provenance"]
+    run, spec = provenance.get("run") or {}, provenance.get("spec") or {}
+    split_seed = provenance.get("split_seed")
     seeds = {name: ", ".join(str(result.seed) for result in results.of(name)) for name in results.methods}
     return {
-        "Backbone": _name(run.get("backbone") or made.get("backbone")),
+        "Backbone": _name(run.get("backbone") or provenance.get("backbone")),
         "Checkpoint": _name(spec.get("checkpoint")),
         "Training": _pairs(run.get("settings")),
-        "Preprocessing": _pairs(made.get("preprocessing")),
-        "Precision": (made.get("tuning") or {}).get("precision"),
-        "Data": _name((made.get("data") or {}).get("source")),
-        "Split": made.get("split_seed") is not None and f"made by embedkit with seed {made['split_seed']}",
+        "Preprocessing": _pairs(provenance.get("preprocessing")),
+        "Precision": (provenance.get("tuning") or {}).get("precision"),
+        "Data": _name((provenance.get("data") or {}).get("source")),
+        "Split": split_seed is not None and f"made by embedkit with seed {split_seed}",
         "Cache": f"{_name(results.cache['path'])}, identity {results.cache['identity']}",
         "Answers": results.cache.get("answers")
         and f"{results.cache['answers']:,} rows labelled through annotate",
@@ -120,14 +156,36 @@ def _pairs(values: Mapping[str, Any] | None) -> str:
 
 @dataclass(frozen=True)
 class Point:
+    """One method in the scatter plot, in SVG coordinates.
+
+    Attributes:
+        name: Its label.
+        x: The horizontal position of its marker.
+        y: The vertical position of its marker, from the top.
+        name_y: That of its label. Labels form a column at the right, where they cannot overlap.
+    """
+
     name: str
     x: float
     y: float
-    name_y: float  # names stand in a column at the right, where they cannot collide
+    name_y: float
 
 
 @dataclass(frozen=True)
 class Scatter:
+    """The layout of a scatter plot, in SVG coordinates.
+
+    Attributes:
+        points: The points, the highest first.
+        x_ticks: The position of each tick on the horizontal axis, by its percentage.
+        y_ticks: The same for the vertical axis.
+        height: The height of the drawing, which grows to fit the labels.
+        left: The left edge of the plotting area.
+        right: Its right edge.
+        top: Its top edge.
+        bottom: Its bottom edge.
+    """
+
     points: list[Point]
     x_ticks: dict[int, float]
     y_ticks: dict[int, float]
@@ -139,27 +197,30 @@ class Scatter:
 
 
 def scatter(values: Mapping[str, tuple[float, float]]) -> Scatter:
-    """`values` are each name's x and y, as fractions."""
+    """Lay out a scatter plot whose labels do not overlap.
+
+    Args:
+        values: Each point's x and y as fractions, by its label.
+    """
     names = sorted(values, key=lambda name: -values[name][1])
     xs, x_ticks = _axis([values[name][0] for name in names], LEFT, RIGHT)
     ys, y_ticks = _axis([values[name][1] for name in names], BOTTOM, TOP)
     name_ys: list[float] = []
-    for place, y in enumerate(ys):
+    for rank, y in enumerate(ys):
         highest = name_ys[-1] + NAME_SPACING if name_ys else TOP
-        name_ys.append(max(highest, min(y, BOTTOM - NAME_SPACING * (len(ys) - 1 - place))))
+        name_ys.append(max(highest, min(y, BOTTOM - NAME_SPACING * (len(ys) - 1 - rank))))
     points = [Point(*parts) for parts in zip(names, xs, ys, name_ys, strict=True)]
     return Scatter(points, x_ticks, y_ticks, max(BOTTOM + 42, name_ys[-1] + NAME_SPACING))
 
 
 def _axis(fractions: Sequence[float], start: int, end: int) -> tuple[list[float], dict[int, float]]:
-    """The places of the values, and of some round percentages about them."""
+    """The positions of the values along an axis, and of ticks at round percentages that cover them."""
     least, most = 100 * min(fractions), 100 * max(fractions)
     step = next(step for step in (1, 2, 5, 10, 20) if most - least <= 5 * step)
     low, high = max(0, step * (math.ceil(least / step) - 1)), min(100, step * (math.floor(most / step) + 1))
 
-    def place(percent: float) -> float:
+    def position(percent: float) -> float:
         return round(start + (end - start) * (percent - low) / (high - low), 1)
 
-    return [place(100 * value) for value in fractions], {
-        tick: place(tick) for tick in range(low, high + 1, step)
-    }
+    ticks = {tick: position(tick) for tick in range(low, high + 1, step)}
+    return [position(100 * value) for value in fractions], ticks

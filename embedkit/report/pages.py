@@ -1,4 +1,4 @@
-"""The labelling page, and what it shares with the report. Each is one file that loads nothing."""
+"""The labelling page, and what it shares with the report. Each page is one self-contained file."""
 
 import base64
 import io
@@ -13,14 +13,19 @@ from embedkit.errors import EmbedkitError
 from embedkit.files import require_writable
 from embedkit.inputs.base import Example
 
-MARK = '<meta name="generator" content="embedkit'
+GENERATOR_TAG = '<meta name="generator" content="embedkit'
 JPEG_QUALITY = 85
-
-PICTURE_SIDE = 640
+PICTURE_SIDE = 640  # pixels, on the labelling page
 DIGITS = "1234567890"
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill in a Jinja template, with HTML escaping, and return the page.
+
+    Args:
+        template: A file name in `templates/`.
+        **values: The template's variables. `version` is added.
+    """
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
@@ -34,7 +39,15 @@ def render(template: str, **values: Any) -> str:
 
 
 def embedded_picture(path: str, side: int) -> str:
-    """The picture as a person sees it, at most `side` pixels long, as a data address."""
+    """Return a picture as a JPEG `data:` URL, upright and without metadata.
+
+    Args:
+        path: The picture's file.
+        side: The most pixels on its longer side.
+
+    Raises:
+        EmbedkitError: If the picture cannot be read.
+    """
     from embedkit.inputs.base import Unreadable
     from embedkit.inputs.image import open_picture
 
@@ -49,11 +62,19 @@ def embedded_picture(path: str, side: int) -> str:
 
 
 def require_own_page(path: Path) -> None:
+    """Check that a page can be written without replacing a file that embedkit did not write.
+
+    Args:
+        path: The destination. It need not exist.
+
+    Raises:
+        EmbedkitError: If it is not writable, or holds another kind of file.
+    """
     require_writable(path)
     if not path.exists():
         return
     with path.open("rb") as file:
-        if MARK.encode() not in file.read(1024):
+        if GENERATOR_TAG.encode() not in file.read(1024):
             raise EmbedkitError(f"{path} exists, and is not a page that embedkit wrote. Choose another -o.")
 
 
@@ -64,7 +85,15 @@ def labelling_page(
     lines: Sequence[Sequence[str]],
     file_name: str,
 ) -> str:
-    """`header` and `lines` are the CSV with its labels empty. The page hides the model's guess, which would sway."""
+    """Return the HTML page for labelling rows. It hides the model's predictions, which would bias the answers.
+
+    Args:
+        examples: The input of each row.
+        classes: The labels to choose from.
+        header: The column names of the CSV that the page saves, including "label".
+        lines: That CSV's cells for each row, with the key first and the label empty.
+        file_name: The name under which the browser saves it.
+    """
     job = {
         "store": f"embedkit-{fingerprint(classes, [line[0] for line in lines])}",
         "fileName": file_name,
@@ -88,7 +117,7 @@ def labelling_page(
 
 
 def _keys(classes: Sequence[str]) -> Sequence[str | None]:
-    """A class named by a digit has that key. Past ten classes there are no keys, and the name is typed."""
+    """Each class's keyboard key: its own name if all are digits. With over ten classes, names are typed."""
     if len(classes) > len(DIGITS):
         return [None] * len(classes)
     return classes if set(classes) <= set(DIGITS) else DIGITS[: len(classes)]

@@ -10,7 +10,11 @@ from embedkit.selection.evaluation import Result
 
 
 def percent(values: Sequence[float | None]) -> str:
-    """The mean in percent, with the deviation if they differ."""
+    """Format the mean in percent, with the standard deviation if the values differ, as in "91.2 ± 0.4".
+
+    Args:
+        values: Fractions, usually one per seed. None is skipped; with no value left, the result is a dash.
+    """
     known = [100 * value for value in values if value is not None]
     if not known:
         return "–"
@@ -18,7 +22,11 @@ def percent(values: Sequence[float | None]) -> str:
 
 
 def over_seeds(runs: Sequence[Result]) -> list[GroupScore]:
-    """Each group's mean test accuracy, and the mean of its intervals."""
+    """Return each group's test accuracy and interval, averaged over seeds.
+
+    Args:
+        runs: One method's results.
+    """
     return [
         GroupScore(
             same[0].name,
@@ -31,7 +39,11 @@ def over_seeds(runs: Sequence[Result]) -> list[GroupScore]:
 
 
 def summary_cells(runs: Sequence[Result]) -> list[str]:
-    """Worst-group, mean and train-weighted accuracy, then the class and attribute labels used."""
+    """Format worst-group, mean and train-weighted accuracy, then the counts of class and attribute labels used.
+
+    Args:
+        runs: One method's results, one per seed.
+    """
     return [
         percent([run.test.worst_group_accuracy for run in runs]),
         percent([run.test.mean_accuracy for run in runs]),
@@ -41,6 +53,11 @@ def summary_cells(runs: Sequence[Result]) -> list[str]:
 
 
 def headline(found: Recommendation) -> str:
+    """Return the verdict in one line: which method to use, and whether its gain is reliable.
+
+    Args:
+        found: The recommendation from cross-validation on val.
+    """
     if found.reliable:
         where = "" if found.grouped_by else " in the worst class"
         return f"Use {found.method}: a reliable gain over {found.current}{where}."
@@ -54,6 +71,11 @@ def headline(found: Recommendation) -> str:
 
 
 def changes(found: Recommendation) -> dict[str, Change]:
+    """Return the change in each metric that was measured, by its display name.
+
+    Args:
+        found: The recommendation from cross-validation on val.
+    """
     named = {
         f"worst-{'group' if found.grouped_by else 'class'} accuracy": found.worst_group_accuracy,
         "mean accuracy": found.mean_accuracy,
@@ -64,17 +86,32 @@ def changes(found: Recommendation) -> dict[str, Change]:
 
 
 def points(fraction: float) -> str:
+    """Format a difference in percentage points, with its sign, as in "+3.2".
+
+    Args:
+        fraction: The difference, where 1 is 100 points.
+    """
     return f"{round(100 * fraction, 1) + 0.0:+.1f}".replace("-", "−")
 
 
 def span(change: Change) -> str:
+    """Format the interval of a change in percentage points, as in "−0.5 to +3.2".
+
+    Args:
+        change: The change. Without an interval, the result is empty.
+    """
     return " to ".join(map(points, change.interval or ()))
 
 
 def basis(found: Recommendation) -> str:
-    words = f"Judged on {found.rows:,} val rows, out of fold; no test row had a say."
+    """Return the sentences that say which rows the verdict rests on, and what its limits are.
+
+    Args:
+        found: The recommendation from cross-validation on val.
+    """
+    words = f"Based on out-of-fold predictions for {found.rows:,} val rows; no test row was used."
     if (others := len(found.candidates) - 1) > 1:
-        words += f" The gain's interval allows for picking the best of {others}."
+        words += f" The gain's interval allows for picking the best of {others} methods."
     if not found.grouped_by:
         words += " Too few val rows have an attribute, so a gain in a hidden minority cannot be seen here."
     return words
