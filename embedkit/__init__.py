@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from embedkit.store.results import read_results as read_results
 
 # Each name is imported on first use, so that `embedkit --help` loads none of them.
-_HOMES = {
+_MODULES = {
     "Data": "data.manifest",
     "EmbedkitError": "errors",
     "Fit": "core.task",
@@ -54,13 +54,13 @@ _HOMES = {
     "train": "api.train",
     "write_report": "api.report",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'embedkit' has no attribute {name!r}")
-    return getattr(import_module(f"embedkit.{_HOMES[name]}"), name)
+    return getattr(import_module(f"embedkit.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,3 +1,5 @@
+"""Entry point of `python -m embedkit`."""
+
 from embedkit.cli import main
 
 main()

@@ -33,19 +33,19 @@ class Config:
                 require_choice(item.name.replace("_", " "), value, allowed)
 
     def part(self, kind: type[C], **changes: Any) -> C:
-        """The options that one of the base classes declares, as an object of that class.
+        """Return the options that a base class declares, as an object of that class.
 
         Args:
-            kind: That class.
+            kind: A base class of this config.
             **changes: Values that replace some of them.
         """
         return kind(**self.only(kind) | changes)
 
     def only(self, kind: type) -> dict[str, Any]:
-        """The options that one of the base classes declares, by name.
+        """Return the options that a base class declares, by name.
 
         Args:
-            kind: That class.
+            kind: A base class of this config.
         """
         return {item.name: getattr(self, item.name) for item in fields(kind)}
 
@@ -104,7 +104,7 @@ class ModelOptions(Config):
 
     @property
     def files(self) -> list[Path]:
-        """The files of weights that are named."""
+        """The weight files that these options name."""
         return [Path(self.checkpoint)] if self.checkpoint else []
 
 
@@ -218,7 +218,7 @@ class Training(Optimization):
     seed: int = 1
 
     def with_defaults(self, for_inputs: Mapping[str, Any]) -> "Training":
-        """These settings alone, with none left as None.
+        """Return the options of `Training` alone, with defaults in place of None.
 
         Args:
             for_inputs: The defaults that depend on the kind of input.
@@ -238,7 +238,7 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def choices(annotation: Any) -> tuple[str, ...]:
-    """The values that a `Literal` allows, also within a union; none for another type.
+    """Return the values that a `Literal` allows, also within a union; empty for any other type.
 
     Args:
         annotation: A field's type.
@@ -248,7 +248,7 @@ def choices(annotation: Any) -> tuple[str, ...]:
 
 
 def parameter_docs(documented: Any) -> dict[str, str]:
-    """What a docstring says about each parameter.
+    """Return the description of each parameter in a docstring, by name.
 
     Args:
         documented: A function, or a dataclass, whose base classes are read too.

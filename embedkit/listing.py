@@ -73,6 +73,9 @@ def list_catalog(what: str) -> Entries:
 
     Returns:
         A dictionary of plain values for each entry.
+
+    Raises:
+        EmbedkitError: If `what` is none of these.
     """
     require_choice("list", what, LISTS)
     return LISTS[what]()

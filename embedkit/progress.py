@@ -14,7 +14,16 @@ LOG_EVERY_SECONDS = 30
 
 @contextmanager
 def progress(title: str, total: int, unit: str = "rows") -> Iterator[Callable[[int], None]]:
-    """Yields a function that counts finished work: a bar on a terminal, a line now and then elsewhere."""
+    """Show progress: as a bar on a terminal, and as an occasional log line elsewhere.
+
+    Args:
+        title: The name of the work.
+        total: How many units there are to do.
+        unit: Their name, in the plural.
+
+    Yields:
+        A function to call with the number of units that have just been finished.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 

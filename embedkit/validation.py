@@ -16,7 +16,11 @@ AS_TEXT: dict[Any, Any] = {str | Path | None: str | None, Sequence[str | Path]: 
 
 @contextmanager
 def located(where: object) -> Iterator[None]:
-    """Begin any message from the block with the place that it is about."""
+    """Prefix the message of any `EmbedkitError` from the block with a location.
+
+    Args:
+        where: The file or key that the block reads.
+    """
     try:
         yield
     except EmbedkitError as error:
@@ -24,7 +28,15 @@ def located(where: object) -> Iterator[None]:
 
 
 def build(kind: type[T], table: Mapping[str, Any]) -> T:
-    """Make the dataclass `kind` from a parsed table."""
+    """Make a dataclass from a parsed TOML table.
+
+    Args:
+        kind: The dataclass.
+        table: Values by field name.
+
+    Raises:
+        EmbedkitError: If a key is missing or unknown, or a value has the wrong type.
+    """
     values = checked(kind, table, "key")
     for item in fields(kind):  # type: ignore[arg-type]
         if item.name not in values and item.default is item.default_factory is MISSING:
@@ -33,7 +45,16 @@ def build(kind: type[T], table: Mapping[str, Any]) -> T:
 
 
 def checked(kind: type, values: Mapping[str, Any], what: str) -> dict[str, Any]:
-    """`values` converted to the types of the dataclass's fields. `what` is the word for a name in messages."""
+    """Convert values to the types of a dataclass's fields, and return them by name.
+
+    Args:
+        kind: The dataclass.
+        values: Values for some or all of its fields.
+        what: The word for a field in messages, such as "key".
+
+    Raises:
+        EmbedkitError: If a name is unknown, or a value has the wrong type.
+    """
     import msgspec
 
     types, converted = get_type_hints(kind), {}
