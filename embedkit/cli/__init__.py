@@ -11,10 +11,10 @@ from embedkit.errors import EmbedkitError
 
 
 def make_app(verb: str | None) -> typer.Typer:
-    """Build the command line.
+    """Build the Typer application.
 
     Args:
-        verb: The one that is called. Only it gets its options, since reading them imports its code.
+        verb: The command being run, if any. Only it gets its options, since reading them imports its code.
     """
     app = typer.Typer(
         help="Run a backbone once, then repair a classifier's minority groups on the cached features.",
@@ -30,10 +30,14 @@ def make_app(verb: str | None) -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run a command. An expected error is printed without a traceback, and exits with status 1.
+
+    Args:
+        arguments: The words after `embedkit`. By default, those of `sys.argv`.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="replace"
-        )  # a class name should not crash a terminal that cannot show it
+        # A class name that the terminal cannot encode must not cause a crash.
+        sys.stdout.reconfigure(errors="replace")
     log, handler = logging.getLogger("embedkit"), logging.StreamHandler(_Stderr())
     log.setLevel(logging.INFO)
     log.addHandler(handler)
@@ -48,7 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 class _Stderr:
-    """Whatever standard error is at the moment; a progress bar swaps it, to print messages above itself."""
+    """Writes to the current `sys.stderr`, which a progress bar replaces in order to print messages above itself."""
 
     def write(self, text: str) -> None:
         sys.stderr.write(printable(text))

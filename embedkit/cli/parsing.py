@@ -13,7 +13,7 @@ import embedkit
 from embedkit.config import choices, parameter_docs
 from embedkit.errors import EmbedkitError
 
-# An option is named after its parameter, but for these.
+# An option is named after its parameter, except for these.
 FLAGS = {
     "output": ("--output", "-o"),
     "backbone": ("--backbone", "-b"),
@@ -27,7 +27,7 @@ FLAGS = {
     "n": ("-n",),
 }
 METAVARS = {"source": "DATA", "features": "FEATURES.npy", "caches": "CACHE..."}
-# Other lists are given by repeating the option.
+# Lists that are separated by commas, with the type of an item. Other lists are given by repeating the option.
 COMMA_SEPARATED: dict[str, Callable[[str], Any]] = {"seeds": int, "mean": float, "std": float, "classes": str}
 
 
@@ -57,7 +57,7 @@ class Verb:
     lists: Collection[str] = ()
 
     def command(self) -> Callable[..., None]:
-        """The function for Typer, which reads its signature."""
+        """Build the function that Typer calls. Its signature declares the command's arguments and options."""
         function = getattr(embedkit, self.function)
         own = dict(inspect.signature(function).parameters)
         extra = dict(list(inspect.signature(self.run).parameters.items())[1:])
@@ -82,10 +82,9 @@ class Verb:
         return command
 
     def _parameter(self, parameter: inspect.Parameter, text: str) -> inspect.Parameter:
-        name, default = (
-            parameter.name,
-            parameter.empty if parameter.name in self.required else parameter.default,
-        )
+        """A Python parameter, annotated as a Typer argument or option."""
+        name = parameter.name
+        default = parameter.empty if name in self.required else parameter.default
         kind = self._type(name, parameter.annotation)
         if allowed := choices(parameter.annotation):
             text += f" One of: {', '.join(allowed)}."
@@ -139,6 +138,7 @@ def _data(source: str, options: dict[str, Any]) -> Any:
 
 
 def _parsed(name: str, value: Any) -> Any:
+    """Convert an option from the command line's text to the value that the Python function takes."""
     if name == "settings":
         return dict(map(_setting, value))
     if name == "methods":

@@ -17,10 +17,20 @@ Options = dict[str, Any]
 
 GATE_FAILED = 3  # an error exits with 1, and a wrong option with 2
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# The data options that concern labels and splits, which `predict` does not offer.
+LABEL_OPTIONS = (
+    "attributes",
+    "label_column",
+    "split_column",
+    "split_seed",
+    "allow_overlap",
+    "subject",
+    "held_out",
+)
 
 
 def printable(text: str) -> str:
-    """Replace the control characters by which a class name could drive the terminal.
+    """Replace the control characters in a text, so that a class name cannot send commands to the terminal.
 
     Args:
         text: What is to be printed.
@@ -81,7 +91,7 @@ def _probe(
     Args:
         options: Those of `compare`.
         output: The results folder. By default results/NAME, or with --method results/NAME-METHOD.
-        fail_under: Exit with 3 unless test shows this accuracy on every group, as in 0.8.
+        fail_under: Exit with 3 unless the test rows show that every group reaches this accuracy, as in 0.8.
         json: Print one JSON document instead of tables.
     """
     from embedkit.report.console import comparison_view, results_view
@@ -91,17 +101,15 @@ def _probe(
         raise EmbedkitError(f"--fail-under takes a fraction from 0 to 1, as in 0.8, not {fail_under:g}.")
     caches, named = list(map(Path, options.pop("caches"))), list(dict.fromkeys(options.get("methods", ())))
     several = len(caches) > 1
-    if not output:  # a quick look at one method must not replace the results of a whole comparison
+    if not output:  # a run of one method must not replace the results of a whole comparison
         output = str(Path("results", "-".join(named if several else [caches[0].stem, *named])))
         for cache in caches:
             require_replaceable(Path(output, cache.stem if several else ""), cache)
     found: Any
     if several:
         found = embedkit.compare(caches, output=output, **options)
-        view, gated = (
-            comparison_view(found),
-            [part for name, part in found.results.items() if found.best in (name, None)],
-        )
+        view = comparison_view(found)
+        gated = [part for name, part in found.results.items() if found.best in (name, None)]
     else:
         found = embedkit.probe(caches[0], output=output, **options)
         view, gated = results_view(found), [found]
@@ -136,7 +144,7 @@ def _export(options: Options) -> None:
     _show(
         f"{options['output']}: a {done.library} model with the head of {result.method}, seed {result.seed}. Test "
         f"accuracy: {result.test.worst_group_accuracy:.1%} on the worst group, {result.test.mean_accuracy:.1%} on "
-        f"average.\nLoaded again, it predicts as the cache does on {done.agreed} of {done.checked} raw inputs. "
+        f"average.\nAfter reloading, its predictions match the cache's on {done.agreed} of {done.checked} raw inputs. "
         "Its README.md shows how to load it."
     )
 
@@ -185,16 +193,6 @@ def _list(options: Options, json: bool = False) -> None:
     return _show_json(entries) if json else _show(catalog_view(entries))
 
 
-_ABOUT_LABELS = (
-    "attributes",
-    "label_column",
-    "split_column",
-    "split_seed",
-    "allow_overlap",
-    "subject",
-    "held_out",
-)
-
 VERBS = {
     "demo": Verb("Train, extract and repair, on built-in data with a shortcut.", "demo", _demo),
     "inspect": Verb("Count the groups of a data set or a cache.", "inspect", _inspect, ["source"], "source"),
@@ -241,7 +239,7 @@ VERBS = {
         _predict,
         ["model", "data"],
         "data",
-        _ABOUT_LABELS,
+        LABEL_OPTIONS,
         ["output"],
     ),
     "download": Verb(
