@@ -1,4 +1,4 @@
-"""All that needs a backbone."""
+"""Loading, running, training and exporting backbones."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A loaded model, seen the same way whichever library it comes from."""
+"""`Backbone`, one interface to a loaded model of any library, and functions for its pooling and its classes."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -22,13 +22,26 @@ PRETRAINING_OUTPUTS = 1000  # a head this large that fits no labels is ImageNet'
 
 
 def call_on_pixels(model: nn.Module, batch: Batch) -> torch.Tensor:
+    """Call an image model that takes one tensor, and return its output.
+
+    Args:
+        model: The model.
+        batch: Holds the normalised pictures as `pixel_values`.
+    """
     return model(batch["pixel_values"])
 
 
 class Net(nn.Module):
-    """A model that takes a collated batch."""
+    """A model together with its last preprocessing step, so that it takes a collated batch."""
 
     def __init__(self, model: nn.Module, forward: Forward, transform: Transform) -> None:
+        """Wrap a model.
+
+        Args:
+            model: The library's own model.
+            forward: Calls it on a batch.
+            transform: Supplies the preprocessing that runs on the model's device.
+        """
         super().__init__()
         self.model, self.call, self.input_type = model, forward, torch.float32
         self.model_inputs = transform.model_inputs
@@ -36,6 +49,11 @@ class Net(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, batch: Batch) -> torch.Tensor:
+        """The model's output, as rows × width in float32.
+
+        Args:
+            batch: Collated inputs, on the model's device.
+        """
         return (
             self.call(self.model, self.model_inputs(batch, self._buffers, self.input_type)).flatten(1).float()
         )
@@ -43,32 +61,58 @@ class Net(nn.Module):
 
 @dataclass(frozen=True, eq=False)
 class Backbone:
+    """A loaded model with its preprocessing.
+
+    Attributes:
+        name: Its full name or its folder.
+        library: The module of `loaders` that loads and saves it.
+        model: The library's own model, in float32.
+        forward: Calls the model on a batch. It gives logits, or features once the last layers are removed.
+        last_layers: The names of the output layers. Usually one, and none where `forward` does the pooling.
+        transform: Turns raw inputs into batches.
+        architecture: Plain values for all that decides the features besides the weights and the transform.
+        class_names: The class of each output of the last layer, if the model knows them.
+        trained_head: False if the last layer's weights were not loaded.
+        pooling: Set where the features are pooled hidden states instead of the last layer's input.
+        sources: The files and folders that it was read from.
+        processor: The library's own preprocessor, where it has one to save.
+    """
+
     name: str
-    library: str  # the module of `loaders` that loads and saves it
-    model: nn.Module  # the library's own, in float32
-    forward: Forward  # gives logits; with the last layers taken out, features
-    last_layers: tuple[str, ...]  # usually one; none where `forward` pools by itself
+    library: str
+    model: nn.Module
+    forward: Forward
+    last_layers: tuple[str, ...]
     transform: Transform
-    architecture: Any  # plain values: all that decides the features besides weights and steps
-    class_names: tuple[str, ...] | None = None  # of the last layer's outputs, if the model knows them
-    trained_head: bool = True  # False if the last layer's weights were not loaded
-    pooling: str | None = None  # set where the features are not the last layer's input
-    sources: tuple[Path, ...] = ()  # the files and folders that it was read from
-    processor: Any = None  # the library's own preprocessor, where it has one to save
+    architecture: Any
+    class_names: tuple[str, ...] | None = None
+    trained_head: bool = True
+    pooling: str | None = None
+    sources: tuple[Path, ...] = ()
+    processor: Any = None
 
     @property
     def linear(self) -> nn.Linear | None:
+        """The last layer, if there is exactly one and it is linear."""
         layers = [self.model.get_submodule(name) for name in self.last_layers]
         return layers[0] if len(layers) == 1 and isinstance(layers[0], nn.Linear) else None
 
     def head(self) -> Head | None:
+        """A copy of the last layer's weights. None unless that layer is linear and trained."""
         if (linear := self.linear) is None or not self.trained_head:
             return None
         bias = torch.zeros(len(linear.weight)) if linear.bias is None else linear.bias
         return Head(linear.weight.detach().cpu().numpy().copy(), bias.detach().cpu().numpy().copy())
 
     def set_outputs(self, count: int) -> nn.Linear:
-        """Give the model a fresh last layer with `count` outputs, and return that layer."""
+        """Give the model a newly initialised last layer, and return that layer.
+
+        Args:
+            count: The number of outputs.
+
+        Raises:
+            EmbedkitError: If the model does not end in one linear layer.
+        """
         if (old := self.linear) is None:
             raise EmbedkitError(
                 f"{self.name} does not end in one linear layer, so it cannot take a new head."
@@ -82,6 +126,7 @@ class Backbone:
         return new
 
     def logits_net(self) -> Net:
+        """The whole model, not a copy, as a module that takes a collated batch."""
         return Net(self.model, self.forward, self.transform)
 
     def features_net(self) -> Net:
@@ -92,13 +137,22 @@ class Backbone:
         return Net(model, self.forward, self.transform).eval()
 
     def fingerprint(self, with_head: bool = False) -> str:
+        """A digest of the weights, architecture, pooling and preprocessing.
+
+        Args:
+            with_head: Include the last layer, which does not affect the features.
+        """
         state = (self.model if with_head else self.features_net().model).state_dict()
         weights = arrays_digest({name: tensor.detach().cpu().numpy() for name, tensor in state.items()})
         return fingerprint(weights, self.architecture, self.pooling, self.transform.describe())
 
 
 def light_copy(module: Any) -> Any:
-    """A copy whose tensors share memory with the original's until they are moved, cast or replaced."""
+    """A copy whose tensors share memory with the original's until they are moved, cast or replaced.
+
+    Args:
+        module: A torch module. The copy's parameters need no gradients.
+    """
     memo: dict[int, Any] = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in module.parameters()}
     if isinstance(module, Net):  # a transform may hold a whole data set
         memo[id(module.model_inputs.__self__)] = module.model_inputs.__self__  # type: ignore[attr-defined]
@@ -106,13 +160,25 @@ def light_copy(module: Any) -> Any:
 
 
 def last_linear(module: nn.Module) -> str | None:
+    """The name of the linear layer that was registered last, or None if there is none.
+
+    Args:
+        module: The module to search. Its own name is "".
+    """
     return next(
         (name for name, part in reversed(list(module.named_modules())) if isinstance(part, nn.Linear)), None
     )
 
 
 def pool(tokens: torch.Tensor, mask: torch.Tensor | None, how: str, prefix: int = 0) -> torch.Tensor:
-    """One vector from rows × tokens × width. `prefix` class tokens stay out of a mean or maximum."""
+    """Pool token vectors into one vector per row, as rows × width.
+
+    Args:
+        tokens: Rows × tokens × width.
+        mask: Rows × tokens, with 0 for padding on the right. None if there is no padding.
+        how: cls, last, max or mean.
+        prefix: The number of leading class or register tokens, which a mean or maximum leaves out.
+    """
     if how == "cls":
         return tokens[:, 0]
     tokens = tokens[:, prefix:].float()
@@ -125,7 +191,11 @@ def pool(tokens: torch.Tensor, mask: torch.Tensor | None, how: str, prefix: int 
 
 
 def hub_sources(repository: str) -> tuple[Path, ...]:
-    """Where the Hugging Face client keeps a model, and which revision is current."""
+    """The folders in which the Hugging Face client keeps a model's current revision and its files.
+
+    Args:
+        repository: The model's name on the Hub, as OWNER/NAME.
+    """
     from huggingface_hub.constants import HF_HUB_CACHE
 
     folder = Path(HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
@@ -135,14 +205,26 @@ def hub_sources(repository: str) -> tuple[Path, ...]:
 def class_order(
     backbone: Backbone, spec: BackboneSpec, labels: Sequence[str], insist: bool
 ) -> tuple[str, ...] | None:
-    """The class of each output, spelt as in `labels`; None if the head belongs to another task.
+    """Match the outputs of a model's head to the data's classes.
 
-    With `insist`, the model is the user's own, so a head that does not fit is an error.
+    Args:
+        backbone: The model.
+        spec: Its options, which may list the classes or drop the head.
+        labels: The data's classes.
+        insist: The model is the user's own, so a head that does not fit is an error.
+
+    Returns:
+        The class of each output, spelt as in `labels`. None if there is no head or it belongs to another task.
+
+    Raises:
+        EmbedkitError: If the options need a head and there is none, or a head that should fit does not.
     """
     head = backbone.head()
     if head is None or not spec.head:
         if spec.classes or spec.early:
-            raise EmbedkitError(f"--classes and --early need a head, and none is taken from {backbone.name}.")
+            raise EmbedkitError(
+                f"--classes and --early need a head, but {backbone.name} is used without one."
+            )
         return None
     outputs, names = len(head.bias), spec.classes or backbone.class_names
     spelling = {likeness_key(label): label for label in labels}

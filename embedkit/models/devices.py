@@ -1,4 +1,4 @@
-"""Devices, and the reduced precision that each runs natively."""
+"""Finding a device and its native 16-bit types, and moving batches to it."""
 
 import os
 
@@ -12,6 +12,14 @@ CPU_PRECISION = "EMBEDKIT_CPU_PRECISION"  # overrides what the processor reports
 
 
 def find_device(name: str) -> torch.device:
+    """The torch device with this name.
+
+    Args:
+        name: cpu, cuda, cuda:N, or auto for a GPU if there is one.
+
+    Raises:
+        EmbedkitError: If this machine has no such device.
+    """
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -23,7 +31,14 @@ def find_device(name: str) -> torch.device:
 
 
 def native_precisions(device: torch.device) -> tuple[str, ...]:
-    """The 16-bit types that are faster than float32 here, the more exact first."""
+    """The 16-bit types that are faster than float32 on a device, the more exact first.
+
+    Args:
+        device: Where the model runs.
+
+    Raises:
+        EmbedkitError: If EMBEDKIT_CPU_PRECISION has an unknown value.
+    """
     if device.type == "cuda":
         return (
             ("float16", "bfloat16")
@@ -37,7 +52,11 @@ def native_precisions(device: torch.device) -> tuple[str, ...]:
 
 
 def decoders(device: torch.device) -> int:
-    """Threads that prepare inputs. On a CPU they compete with the model, which needs far more."""
+    """How many threads should prepare inputs.
+
+    Args:
+        device: Where the model runs. On a CPU these threads compete with the model, which needs far more.
+    """
     return (
         max(2, torch.get_num_threads() // 4)
         if device.type == "cpu"
@@ -46,11 +65,22 @@ def decoders(device: torch.device) -> int:
 
 
 def pinned(batch: Batch, device: torch.device) -> Batch:
+    """The batch in page-locked memory if it is bound for a GPU, so that it can be copied asynchronously.
+
+    Args:
+        batch: Tensors on the CPU.
+        device: Where they will go.
+    """
     return {name: tensor.pin_memory() for name, tensor in batch.items()} if device.type == "cuda" else batch
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
-    """On a GPU the copy has a stream of its own, so it overlaps the batch before."""
+    """The batch on a device.
+
+    Args:
+        batch: The tensors to copy.
+        device: The target. On a GPU the copy has its own stream, so it overlaps the work on the previous batch.
+    """
     if device.type != "cuda":
         return {name: tensor.to(device) for name, tensor in batch.items()}
     compute, copy = torch.cuda.current_stream(device), torch.cuda.Stream(device)

@@ -16,7 +16,15 @@ from embedkit.models.runtimes.precision import sample_of
 
 @dataclass(frozen=True, eq=False)
 class Embedded:
-    rows: np.ndarray  # positions among the inputs
+    """The features of one batch.
+
+    Attributes:
+        rows: The positions among the inputs of the rows that were read.
+        values: Their features, as rows × width in float32.
+        unreadable: Why the batch's other rows could not be read, by position.
+    """
+
+    rows: np.ndarray
     values: np.ndarray
     unreadable: Faults
 
@@ -32,7 +40,15 @@ class Embedder:
         device: torch.device,
         batch_size: int | None,
     ) -> None:
-        """`inputs` are only sampled here."""
+        """Prepare the runtime.
+
+        Args:
+            backbone: The model, which is run without its last layers.
+            config: The runtime, precision and graph rewrites to use.
+            inputs: Raw inputs. Only one is read here, as a sample for the runtime.
+            device: Where the model runs.
+            batch_size: Rows per batch. None suits it to the device and the inputs.
+        """
         self.transform = backbone.transform
         sample = self.transform.collate(sample_of(backbone, inputs, 1))
         self.runtime = runtime = RUNTIMES[config.runtime](backbone, config, sample, device)
@@ -41,7 +57,12 @@ class Embedder:
         )
 
     def embed(self, inputs: Sequence[Any], wanted: np.ndarray | None = None) -> Iterator[Embedded]:
-        """Features of the `wanted` inputs, batch by batch, in any order."""
+        """Yield features batch by batch, in any order.
+
+        Args:
+            inputs: Raw inputs, as a manifest holds them.
+            wanted: A mask of the inputs to compute. None for all.
+        """
         wanted = np.ones(len(inputs), bool) if wanted is None else wanted
         previous = None
         for batch in self.transform.batches(inputs, wanted, self.batching):

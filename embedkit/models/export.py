@@ -19,12 +19,20 @@ from embedkit.models.runtimes.base import InferenceConfig
 from embedkit.models.runtimes.precision import choose_config
 
 EXACT_ROWS = 128  # a job this small runs in float32, since checking a faster way would take as long
-FIRST_CLOSE_CALLS = 32
-CLOSE_CALL_ERRORS = 2.0  # a call is close if its margin is under this many times the largest error seen
+FIRST_RECHECKED_ROWS = 32  # the rows of smallest margin, which are always recomputed in float32
+MARGIN_FACTOR = 2.0  # so is a row whose margin is under this many times the largest error seen
 
 
 def with_head(backbone: Backbone, head: Head) -> Backbone:
-    """The model with `head` as its last layer, ready to be saved. `backbone` itself is used up."""
+    """The model with a new last layer, ready to be saved.
+
+    Args:
+        backbone: The model. It is changed in place, and must not be used afterwards.
+        head: The weights of that layer.
+
+    Raises:
+        EmbedkitError: If the model's library has no classifier that can hold the head.
+    """
     needs_bias = bool(np.ptp(head.bias))  # a bias that is the same for all classes changes no probability
     library = _library(backbone)
     ready: Backbone | None = backbone
@@ -34,7 +42,7 @@ def with_head(backbone: Backbone, head: Head) -> Backbone:
         raise EmbedkitError(
             f"{backbone.library} has no classifier on the {backbone.pooling!r} pooling of {backbone.name}, so the "
             "model could not be loaded without embedkit. Extract again without --pooling, or from a model that "
-            "`embedkit train` has tuned, and probe that cache."
+            "`embedkit train` has fine-tuned, and probe that cache."
         )
     # A distilled model averages two last layers; the same head in both gives the same logits.
     layers = [ready.model.get_submodule(name) for name in ready.last_layers] if ready else []
@@ -44,12 +52,16 @@ def with_head(backbone: Backbone, head: Head) -> Backbone:
             "Choose another architecture, or apply `Result.head` to the features in your own code."
         )
     for layer in layers:
-        _fill(layer, head)
+        _set_weights(layer, head)
     return ready
 
 
 def call_arguments(backbone: Backbone) -> dict[str, bool]:
-    """What the library's model must be called with, besides its inputs."""
+    """The keyword arguments that the library's model needs besides its inputs.
+
+    Args:
+        backbone: The model, with the preprocessing that it will get.
+    """
     library = _library(backbone)
     return (
         library.call_arguments(backbone.model, backbone.transform)
@@ -69,7 +81,7 @@ def _can_hold(layer: nn.Module, head: Head, needs_bias: bool) -> bool:
     return fits and (layer.bias is not None or not needs_bias)
 
 
-def _fill(layer: Any, head: Head) -> None:
+def _set_weights(layer: Any, head: Head) -> None:
     layer.weight = nn.Parameter(torch.tensor(head.weight).reshape(len(head.bias), *layer.weight.shape[1:]))
     if layer.bias is not None:
         layer.bias = nn.Parameter(torch.tensor(head.bias))
@@ -77,7 +89,12 @@ def _fill(layer: Any, head: Head) -> None:
 
 
 def plain_logits(backbone: Backbone, inputs: Sequence[Any]) -> np.ndarray:
-    """The whole model's output, in float32 on the CPU and with no graph rewrite."""
+    """The whole model's output as rows × classes, in float32 on the CPU and with no graph rewrite.
+
+    Args:
+        backbone: A classifier.
+        inputs: Raw inputs. The row of an unreadable one is NaN.
+    """
     whole = replace(backbone, last_layers=())
     return _gathered(
         Embedder(whole, InferenceConfig(), inputs, torch.device("cpu"), None).embed(inputs), len(inputs)
@@ -87,9 +104,19 @@ def plain_logits(backbone: Backbone, inputs: Sequence[Any]) -> np.ndarray:
 def fast_logits(
     backbone: Backbone, inputs: Sequence[Any], compute: Compute, advance: Callable[[int], None]
 ) -> tuple[np.ndarray, dict[int, str]]:
-    """The logits by extraction's fast path, with float32's decisions; and why some rows are NaN.
+    """Compute logits by extraction's fast path, while keeping the predictions of float32.
 
-    The closest calls are computed again in float32, until the next is far wider than any error seen.
+    The rows with the smallest margin between their top two logits are computed again in float32, until the next
+    margin is well above the largest error seen.
+
+    Args:
+        backbone: A classifier.
+        inputs: Raw inputs.
+        compute: The device, precision and batch size.
+        advance: Is called with the number of rows in each finished batch.
+
+    Returns:
+        The logits as rows × classes, and by position why each unreadable row is NaN.
     """
     head, device = backbone.head(), find_device(compute.device)
     body = backbone if head else replace(backbone, last_layers=())
@@ -106,14 +133,14 @@ def fast_logits(
     if config.cosine is None or not logits.size:
         return logits, unreadable
     exact = Embedder(body, InferenceConfig(rewrites=config.rewrites), inputs, device, compute.batch_size)
-    margins = np.nan_to_num(np.diff(np.sort(logits, axis=1)[:, -2:])[:, 0])  # an overflow is a close call
+    margins = np.nan_to_num(np.diff(np.sort(logits, axis=1)[:, -2:])[:, 0])  # NaN counts as no margin
     waiting, error = np.setdiff1d(np.arange(len(inputs)), list(unreadable)).astype(int), 0.0
-    waiting, count = waiting[np.argsort(margins[waiting], kind="stable")], FIRST_CLOSE_CALLS
+    waiting, count = waiting[np.argsort(margins[waiting], kind="stable")], FIRST_RECHECKED_ROWS
     while len(rows := waiting[:count]):
         again = _gathered(logits_by(exact, [inputs[row] for row in rows]), len(rows))[0]
         error = max(error, float(np.nan_to_num(np.ptp(again - logits[rows], axis=1), posinf=0).max()))
         logits[rows], waiting = again, waiting[count:]
-        count = int(np.searchsorted(margins[waiting], CLOSE_CALL_ERRORS * error))
+        count = int(np.searchsorted(margins[waiting], MARGIN_FACTOR * error))
     return logits, unreadable
 
 

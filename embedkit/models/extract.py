@@ -1,4 +1,4 @@
-"""The part of extraction that needs the model: what it is, and running it on the rows that are lacking."""
+"""The part of extraction that needs the model: describing it, and running it on the rows that a cache lacks."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,44 +30,83 @@ from embedkit.progress import log, progress
 from embedkit.store.cache_builder import NOT_FINITE, Job, ModelRecord, read_shards, write_shard
 from embedkit.store.run import Run
 
-SHARD_SECONDS, SHARD_BYTES = 5.0, 1 << 25
+SHARD_SECONDS, SHARD_BYTES = 5.0, 1 << 25  # a shard is written once either is exceeded
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """One set of weights, and how another process can load the same."""
+    """One set of weights, and what another process needs to load the same.
+
+    Attributes:
+        backbone: The model that holds them.
+        spec: How the final model is loaded.
+        precision: As the user asked for it, so possibly auto.
+        early: The early checkpoint that is loaded over the final model. None for the final weights.
+    """
 
     backbone: Backbone
     spec: BackboneSpec
-    precision: str  # as asked for
+    precision: str
     early: Path | None = None
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of the model and precision. It covers an early checkpoint's head, whose logits are cached."""
         return fingerprint(self.backbone.fingerprint(with_head=self.early is not None), self.precision)
 
 
 class Runner:
-    """Runs passes in this process."""
+    """Runs extraction jobs in this process."""
 
     def __init__(self, compute: Compute) -> None:
+        """Find the device.
+
+        Args:
+            compute: The device, precision and batch size.
+        """
         self.compute, self.device = compute, find_device(compute.device)
 
     def choose_config(self, weights: Weights, inputs: Sequence[Any]) -> tuple[InferenceConfig, str]:
-        """The fastest sound way to run, and the device that it is for."""
+        """The fastest inference config that is accurate enough, and the name of the device that it is for.
+
+        Args:
+            weights: The model to run.
+            inputs: The job's inputs, of which a sample is tried.
+        """
         return choose_config(weights.backbone, inputs, self.compute, self.device), str(self.device)
 
     def embedder(self, weights: Weights, config: InferenceConfig, inputs: Sequence[Any]) -> Embedder:
+        """An embedder for these weights on this runner's device.
+
+        Args:
+            weights: The model to run.
+            config: What `choose_config` chose.
+            inputs: The job's inputs, of which one is read as a sample.
+        """
         return Embedder(weights.backbone, config, inputs, self.device, self.compute.batch_size)
 
     def run(
         self, weights: Weights, config: InferenceConfig, job: Job, advance: Callable[[int], None]
     ) -> dict[bytes, str]:
+        """Write a job's shards, and return why some inputs gave no output, by digest.
+
+        Args:
+            weights: The model to run.
+            config: What `choose_config` chose.
+            job: The inputs, and the folder for their outputs.
+            advance: Is called with each number of finished rows.
+        """
         return run_job(self.embedder(weights, config, job.inputs), job, advance)
 
 
 def warn_of_truncation(backbone: Backbone, manifest: Manifest, hint: str = "") -> int:
-    """Returns how many inputs are longer than the model reads."""
+    """Warn if some inputs are longer than the model reads, and return how many are.
+
+    Args:
+        backbone: The model, whose transform sets the limit.
+        manifest: The inputs.
+        hint: Added to the warning, before its full stop.
+    """
     count, words = backbone.transform.truncation(manifest.inputs) or (0, "")
     if count:
         log.warning("%s%s.", words, hint)
@@ -78,7 +117,17 @@ def warn_of_truncation(backbone: Backbone, manifest: Manifest, hint: str = "") -
 def stored_features(
     title: str, backbone: Backbone, inputs: Sequence[Any], compute: Compute
 ) -> Iterator[Callable[[], Blocks]]:
-    """Run the backbone into a temporary folder. Yields a function that reads the features from there."""
+    """Run the backbone into a temporary folder, and yield a function that reads the features from there.
+
+    Args:
+        title: The label of the progress bar.
+        backbone: The model. Its head is ignored.
+        inputs: Raw inputs.
+        compute: The device and precision.
+
+    Raises:
+        EmbedkitError: If an input cannot be read, or its features are not finite.
+    """
     device, rows = find_device(compute.device), np.arange(len(inputs))
     backbone = replace(backbone, trained_head=False)
     embedder = Embedder(backbone, choose_config(backbone, inputs, compute, device), inputs, device, None)
@@ -90,10 +139,13 @@ def stored_features(
 
 
 def _exactness(config: Mapping[str, Any]) -> tuple[float, bool]:
+    """A sort key that puts the least exact inference config first. No cosine means no approximation."""
     return config["cosine"] or 2, config["device"] == "cpu"
 
 
 class Extractor:
+    """A backbone that is loaded and checked against a manifest, ready to run a cache builder's jobs."""
+
     def __init__(
         self,
         spec: BackboneSpec,
@@ -103,7 +155,19 @@ class Extractor:
         runner: Runner | None = None,
         loaded: Backbone | None = None,
     ) -> None:
-        """`loaded` is a model that the user has in memory, instead of the one that `spec` names."""
+        """Load the model, match its head to the data's classes, and check its early checkpoints.
+
+        Args:
+            spec: The model to load.
+            compute: The device, precision and batch size.
+            manifest: The data that it will run on.
+            run: The training run that the model came from, if any. It supplies early checkpoints.
+            runner: Where jobs run. By default, in this process.
+            loaded: A model that the user has in memory, instead of the one that `spec` names.
+
+        Raises:
+            EmbedkitError: If the model cannot be loaded, or does not suit the data.
+        """
         self.runner = runner or Runner(compute)
         backbone = loaded or load_backbone(spec)
         require_same_kind(backbone, manifest)
@@ -130,8 +194,8 @@ class Extractor:
         }
         if spec.checkpoint:
             log.info(
-                "A checkpoint does not record its preprocessing. Taking it as %s: %s. If the model was trained "
-                "otherwise, see --image-size and the options beside it.",
+                "A checkpoint does not record its preprocessing. Using that of %s: %s. If the model was trained "
+                "differently, set --image-size and the related options.",
                 backbone.name,
                 preprocessing_in_words(self.provenance["preprocessing"]),
             )
@@ -145,7 +209,11 @@ class Extractor:
         return ModelRecord(self.classes, self.head, self.provenance)
 
     def early(self) -> Iterator[tuple[str, Weights]]:
-        """The early checkpoints, one at a time in one spare model."""
+        """Yield the name and weights of each early checkpoint. All share one model, so use them one at a time.
+
+        Raises:
+            EmbedkitError: If a checkpoint does not fit the final model or its head.
+        """
         spec, final = self.final.spec, self.final.backbone
         spare = replace(final, model=deepcopy(final.model)) if self.early_files else final
         for name, path in self.early_files.items():
@@ -153,12 +221,18 @@ class Extractor:
             head = backbone.head()
             if head is None or self.head is None or head.weight.shape != self.head.weight.shape:
                 raise EmbedkitError(
-                    f"{path} has no head like the final model's. Give a checkpoint of the same training."
+                    f"{path} has no head of the final model's shape. Give a checkpoint from the same training."
                 )
             yield name, replace(self.final, backbone=backbone, early=path)
 
     def fill(self, title: str, weights: Weights, job: Job) -> dict[bytes, str]:
-        """Run the job. Returns why some inputs gave nothing, by digest."""
+        """Run a job with a progress bar, and return why some inputs gave no output, by digest.
+
+        Args:
+            title: The label of the progress bar.
+            weights: The final weights, which give features, or early ones, which give logits.
+            job: The inputs, and the folder for their outputs.
+        """
         config, device = self.runner.choose_config(weights, job.inputs)
         job = replace(job, head=weights.backbone.head()) if weights.early else job
         if not weights.early:
@@ -166,16 +240,24 @@ class Extractor:
             self.provenance["tuning"] = min(records, key=_exactness)  # a cache is as exact as its worst rows
         if not (count := int(np.sum(job.wanted))):
             return {}
-        resumed = f", {len(job.wanted) - count:,} done before" if count < len(job.wanted) else ""
+        resumed = f", {len(job.wanted) - count:,} already done" if count < len(job.wanted) else ""
         log.info("%s: %s rows on %s in %s%s", title, f"{count:,}", device, config.precision, resumed)
         with progress(title, count) as advance:
             return self.runner.run(weights, config, job, advance)
 
 
 def run_job(embedder: Embedder, job: Job, advance: Callable[[int], None]) -> dict[bytes, str]:
-    """Write the job's shards. Returns why some inputs gave nothing, by digest."""
+    """Write a job's shards, and return why some inputs gave no output, by digest.
+
+    It stops after the first shard with an output that is not finite.
+
+    Args:
+        embedder: Computes the features.
+        job: The inputs, and the folder for their outputs.
+        advance: Is called with the number of rows in each finished batch.
+    """
     failed: dict[bytes, str] = {}
-    for batches in _gathered(embedder.embed(job.inputs, job.wanted), advance):
+    for batches in _shard_batches(embedder.embed(job.inputs, job.wanted), advance):
         failed |= {job.digests[row]: why for batch in batches for row, why in batch.unreadable.items()}
         if not (batches := [batch for batch in batches if len(batch.rows)]):
             continue
@@ -190,8 +272,8 @@ def run_job(embedder: Embedder, job: Job, advance: Callable[[int], None]) -> dic
     return failed
 
 
-def _gathered(batches: Iterator[Embedded], advance: Callable[[int], None]) -> Iterator[list[Embedded]]:
-    """A shard's worth of batches at a time. What is in hand when the work is interrupted still gets out."""
+def _shard_batches(batches: Iterator[Embedded], advance: Callable[[int], None]) -> Iterator[list[Embedded]]:
+    """Group batches into shards. On an error or interrupt, the batches so far are still yielded."""
     held: list[Embedded] = []
     since, size = time.monotonic(), 0
     try:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from embedkit.config import BackboneSpec, Compute
 from embedkit.digests import find
@@ -24,15 +25,26 @@ from embedkit.store.cache_builder import Job, sharded_digests
 
 RETRIES = 5
 CPUS_PER_WORKER = 4
-
 PARTS_PER_WORKER = 8
 FEWEST_PART_ROWS, MOST_PART_ROWS = 32, 16_384
 
+# A worker keeps its latest embedder between calls.
+_embedders: dict[tuple["_ModelRequest", InferenceConfig], Embedder] = {}
+
 
 class Workers:
-    """One worker per GPU, or per few cores where there is no GPU."""
+    """A Ray cluster's workers: one per GPU, or one per few cores where there is no GPU."""
 
     def __init__(self, ray: Any, device: str) -> None:
+        """Divide the cluster's resources into workers.
+
+        Args:
+            ray: The `ray` module, already connected.
+            device: cpu to ignore the GPUs, cuda to require them, or auto.
+
+        Raises:
+            EmbedkitError: If no node has that device.
+        """
         self.ray = ray
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         with_gpus = [node for node in nodes if node.get("GPU")] if device != "cpu" else []
@@ -52,7 +64,15 @@ class Workers:
         )
 
     def each(self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-        """The results of `function(*call)` as they finish. A call whose worker dies is made again elsewhere."""
+        """Yield the results of `function(*call)` as they finish. A call whose worker dies is retried elsewhere.
+
+        Args:
+            function: Runs on the workers, in this process's working folder.
+            calls: The arguments of each call.
+
+        Raises:
+            EmbedkitError: If a call raises it, or Ray loses its workers.
+        """
         # max_calls=0 keeps a GPU worker, and the model that it has loaded, between calls.
         remote = self.ray.remote(num_cpus=self.cpus, num_gpus=self.gpus, max_retries=RETRIES, max_calls=0)(
             _call
@@ -84,7 +104,15 @@ def _call(folder: str, function: Callable[..., Any], arguments: tuple[Any, ...])
 
 @contextmanager
 def ray_workers(address: str, device: str) -> Iterator[Workers]:
-    """`address` is `local` to start Ray on this machine, or else `auto` or HOST:PORT of a running cluster."""
+    """Connect to Ray and yield its workers. A connection that was already open stays open.
+
+    Args:
+        address: `local` to start Ray on this machine, or else `auto` or HOST:PORT of a running cluster.
+        device: The device that the workers need.
+
+    Raises:
+        EmbedkitError: If Ray is not installed, cannot be reached, or has no such worker.
+    """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         import ray
@@ -108,7 +136,15 @@ def ray_workers(address: str, device: str) -> Iterator[Workers]:
 
 @dataclass(frozen=True)
 class _ModelRequest:
-    """Which weights a worker is to load, and how to run them."""
+    """Which weights a worker is to load, and how to run them.
+
+    Attributes:
+        fingerprint: That of the driver's weights, which the worker's must match.
+        trained_head: Whether the model's head is used.
+        compute: The device, precision and batch size.
+        spec: How to load the final model.
+        early: The early checkpoint to load over it, if any.
+    """
 
     fingerprint: str
     trained_head: bool
@@ -118,14 +154,24 @@ class _ModelRequest:
 
 
 class RayRunner(Runner):
+    """Runs extraction jobs in parts, on Ray's workers."""
+
     def __init__(self, compute: Compute, workers: Workers) -> None:
+        """Keep the settings. The device is looked up on the workers, not here.
+
+        Args:
+            compute: The device, precision and batch size.
+            workers: The cluster.
+        """
         self.compute, self.workers = compute, workers
 
+    @override
     def choose_config(self, weights: Weights, inputs: Sequence[Any]) -> tuple[InferenceConfig, str]:
-        """On a worker, since the driver may have no GPU."""
-        (chosen,) = self.workers.each(_choose_config, [(self._order(weights), inputs)])
+        # This runs on a worker, since the driver may have no GPU.
+        (chosen,) = self.workers.each(_choose_config, [(self._request(weights), inputs)])
         return chosen
 
+    @override
     def run(
         self, weights: Weights, config: InferenceConfig, job: Job, advance: Callable[[int], None]
     ) -> dict[bytes, str]:
@@ -136,44 +182,43 @@ class RayRunner(Runner):
         )
         size = 1 << (size.bit_length() - 1)  # so that parts hold whole batches
         parts = (job.part(start, start + size) for start in range(0, len(job.digests), size))
-        order = self._order(weights)
+        request = self._request(weights)
         failed: dict[bytes, str] = {}
         job.folder.mkdir(parents=True, exist_ok=True)
-        calls = [(order, config, part, uuid.uuid4().hex) for part in parts if part.wanted.any()]
+        calls = [(request, config, part, uuid.uuid4().hex) for part in parts if part.wanted.any()]
         for count, faults in self.workers.each(_run, calls):
             failed |= faults
             advance(count)
         return failed
 
-    def _order(self, weights: Weights) -> _ModelRequest:
+    def _request(self, weights: Weights) -> _ModelRequest:
         return _ModelRequest(
             weights.fingerprint, weights.backbone.trained_head, self.compute, weights.spec, weights.early
         )
 
 
 @lru_cache(maxsize=1)
-def _weights(order: _ModelRequest) -> Weights:
-    backbone = load_backbone(order.spec)
-    if order.early:
-        backbone = load_checkpoint(backbone, order.early, order.spec.checkpoint_prefix)
-    backbone = replace(backbone, trained_head=order.trained_head)
-    weights = Weights(backbone, order.spec, order.compute.precision, order.early)
-    if weights.fingerprint != order.fingerprint:
+def _weights(request: _ModelRequest) -> Weights:
+    backbone = load_backbone(request.spec)
+    if request.early:
+        backbone = load_checkpoint(backbone, request.early, request.spec.checkpoint_prefix)
+    backbone = replace(backbone, trained_head=request.trained_head)
+    weights = Weights(backbone, request.spec, request.compute.precision, request.early)
+    if weights.fingerprint != request.fingerprint:
         raise EmbedkitError(
-            f"A Ray worker has other weights or preprocessing for {order.spec.name} than this machine. "
+            f"A Ray worker loads {request.spec.name} with weights or preprocessing that differ from this machine's. "
             "Give all machines the same files and library versions."
         )
     return weights
 
 
-def _choose_config(order: _ModelRequest, inputs: Sequence[Any]) -> tuple[InferenceConfig, str]:
-    return Runner(order.compute).choose_config(_weights(order), inputs)
+def _choose_config(request: _ModelRequest, inputs: Sequence[Any]) -> tuple[InferenceConfig, str]:
+    return Runner(request.compute).choose_config(_weights(request), inputs)
 
 
-_embedders: dict[tuple[_ModelRequest, InferenceConfig], Embedder] = {}
-
-
-def _run(order: _ModelRequest, config: InferenceConfig, job: Job, token: str) -> tuple[int, dict[bytes, str]]:
+def _run(
+    request: _ModelRequest, config: InferenceConfig, job: Job, token: str
+) -> tuple[int, dict[bytes, str]]:
     if not job.folder.is_dir():
         raise EmbedkitError(
             f"A Ray worker cannot see {job.folder}. Write to storage that all machines share."
@@ -182,7 +227,7 @@ def _run(order: _ModelRequest, config: InferenceConfig, job: Job, token: str) ->
     if begun.exists():  # by a worker that has died since
         job = replace(job, wanted=find(job.digests, sharded_digests(job.folder)) < 0)
     begun.touch()
-    if (order, config) not in _embedders:
+    if (request, config) not in _embedders:
         _embedders.clear()
-        _embedders[order, config] = Runner(order.compute).embedder(_weights(order), config, job.inputs)
-    return count, run_job(_embedders[order, config], job, lambda _: None)
+        _embedders[request, config] = Runner(request.compute).embedder(_weights(request), config, job.inputs)
+    return count, run_job(_embedders[request, config], job, lambda _: None)

@@ -38,7 +38,13 @@ SAVE_EVERY_SECONDS = 300.0
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """This process among those that `torchrun` started; otherwise a team of one."""
+    """This process's place among those that `torchrun` started. Without `torchrun` it is the only one.
+
+    Attributes:
+        rank: Its index, from 0.
+        size: The number of processes.
+        device: The device that it trains on.
+    """
 
     rank: int
     size: int
@@ -46,13 +52,20 @@ class DistributedContext:
 
     @property
     def is_main(self) -> bool:
+        """Whether this is the main rank, which alone writes files and logs the epochs."""
         return self.rank == 0
 
     def wait(self) -> None:
+        """Block until every process has reached this point."""
         if self.size > 1:
             dist.barrier()
 
     def total(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor over all processes, and return it.
+
+        Args:
+            tensor: This process's part, which is overwritten with the sum.
+        """
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -60,6 +73,11 @@ class DistributedContext:
 
 @contextmanager
 def distributed_context(device_name: str) -> Iterator[DistributedContext]:
+    """Join the process group of `torchrun`, if there is one, and yield this process's context.
+
+    Args:
+        device_name: auto, cpu or cuda. Among several processes, each takes the GPU of its local rank.
+    """
     device, size = find_device(device_name), int(os.environ.get("WORLD_SIZE", "1"))
     if size == 1:
         yield DistributedContext(0, 1, device)
@@ -78,10 +96,18 @@ def distributed_context(device_name: str) -> Iterator[DistributedContext]:
 
 
 def seed_torch(seed: int, *purpose: str | int) -> None:
+    """Seed torch's global generator for one purpose.
+
+    Args:
+        seed: The training's seed.
+        *purpose: Names the random stream, as in "dropout", step, rank.
+    """
     torch.manual_seed(int(stream(seed, *purpose).integers(1 << 62)))
 
 
 class Trainer:
+    """Fine-tunes a backbone by ERM, alone or as one of several data-parallel processes."""
+
     def __init__(
         self,
         backbone: Backbone,
@@ -91,6 +117,19 @@ class Trainer:
         hardware: Hardware,
         context: DistributedContext,
     ) -> None:
+        """Move the model to its device, and build the optimizer.
+
+        Args:
+            backbone: The model, with one output per class. It is trained in place.
+            manifest: The inputs and their labels.
+            partition: Its `erm` rows are trained on. The other val rows are scored after each epoch.
+            settings: The training's settings, with the defaults filled in.
+            hardware: Gives the precision.
+            context: Gives the device and this process's rank.
+
+        Raises:
+            EmbedkitError: If a batch has fewer rows than there are processes.
+        """
         assert settings.epochs and settings.rate and settings.schedule and settings.batch_size
         self.batch_size = settings.batch_size
         self.backbone, self.manifest, self.settings, self.context = backbone, manifest, settings, context
@@ -100,7 +139,9 @@ class Trainer:
         val = np.setdiff1d(manifest.rows.in_split("val"), partition.erm)
         self.val = val[known[val]]
         if min(len(self.rows), settings.batch_size) < context.size:
-            raise EmbedkitError(f"A batch is shared among {context.size} processes. Raise --batch-size.")
+            raise EmbedkitError(
+                f"A batch needs a row for each of the {context.size} processes. Raise --batch-size."
+            )
         self.per_epoch = -(-len(self.rows) // settings.batch_size)
         self.steps = settings.epochs * self.per_epoch
         self.precision = _precision(hardware.precision, context.device)
@@ -110,6 +151,14 @@ class Trainer:
         self.loss = torch.zeros((), device=context.device)  # summed over this epoch's steps
 
     def train(self, run: Run) -> None:
+        """Train to the last epoch, resuming from the saved state if there is one.
+
+        Args:
+            run: Receives the state, the history, the early checkpoints and the final model.
+
+        Raises:
+            EmbedkitError: If the loss diverges, or the saved state is damaged.
+        """
         step = self._resume(run.state) if run.state.exists() else 0
         history = run.history()[: step // self.per_epoch]
         model: torch.nn.Module = self.net
@@ -168,7 +217,7 @@ class Trainer:
         alone = context.device.type == "cpu" and context.size == 1
         pieces = transform.training_pieces(prepared) if alone else [np.arange(len(places))]
         labels = torch.from_numpy(self.manifest.rows.labels.codes[rows[places]]).long()
-        weight = torch.tensor(self.context.size / len(rows))  # the team's gradients are averaged
+        weight = torch.tensor(self.context.size / len(rows))  # the processes' gradients are averaged
         return [
             (
                 pinned(transform.collate([prepared[at] for at in piece]), self.context.device),

@@ -1,4 +1,4 @@
-"""From a backbone's name to the loaded model, and back to a folder."""
+"""Loading a backbone by name or folder, and saving it. Each library's module provides `load` and `save`."""
 
 import json
 from importlib import import_module
@@ -20,7 +20,15 @@ LIBRARIES = {"timm": "timm", "torchvision": "torchvision", "hf": "transformers"}
 
 
 def load_backbone(spec: BackboneSpec, classifier: bool = False) -> Backbone:
-    """With `classifier`, the model ends in a linear layer even if it has no trained one."""
+    """Load a model with its preprocessing, and with the user's checkpoint if one is named.
+
+    Args:
+        spec: The model's name and options.
+        classifier: Make the model end in a linear layer even if it has no trained one.
+
+    Raises:
+        EmbedkitError: If the model cannot be found or read, or an option does not suit it.
+    """
     library, name = _locate(spec.name)
     module = import_module(f"embedkit.models.loaders.{library}")
     try:
@@ -48,7 +56,13 @@ def load_backbone(spec: BackboneSpec, classifier: bool = False) -> Backbone:
 
 
 def save_backbone(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
-    """Write the model, its class names and its preprocessing in its own library's format."""
+    """Write the model, its class names and its preprocessing in its own library's format.
+
+    Args:
+        backbone: A classifier.
+        classes: The class of each output.
+        folder: Where to write. It is created if needed.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     try:
         import_module(f"embedkit.models.loaders.{backbone.library}").save(backbone, classes, folder)
@@ -57,6 +71,15 @@ def save_backbone(backbone: Backbone, classes: tuple[str, ...], folder: Path) ->
 
 
 def require_same_kind(backbone: Backbone, manifest: Manifest) -> None:
+    """Check that a model takes the kind of input that the data holds.
+
+    Args:
+        backbone: The model.
+        manifest: The data.
+
+    Raises:
+        EmbedkitError: If the kinds differ, or the data names no inputs.
+    """
     if (taken := backbone.transform.kind.name) != (held := manifest.require_inputs().name):
         raise EmbedkitError(
             f"{backbone.name} takes {taken}s, but {manifest.source} holds {held}s. "
@@ -65,6 +88,7 @@ def require_same_kind(backbone: Backbone, manifest: Manifest) -> None:
 
 
 def _locate(name: str) -> tuple[str, str]:
+    """The loader module for a backbone's name or folder, and the name to give to its `load`."""
     prefix, _, rest = name.partition(":")
     if prefix in LIBRARIES and rest:
         return LIBRARIES[prefix], rest

@@ -30,7 +30,8 @@ class _Inert:
     def __setstate__(self, _: Any) -> None: ...
 
 
-def read_state(path: Path) -> State:
+def _read_state(path: Path) -> State:
+    """The tensors in a file, without the containers around them or the prefix that torch.compile adds."""
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
@@ -67,8 +68,20 @@ def read_state(path: Path) -> State:
 
 
 def load_checkpoint(backbone: Backbone, path: Path, prefix: str | None = None) -> Backbone:
-    """Load the file into the backbone's model. Every weight must match; only the last layer may be absent."""
-    stored = read_state(path)
+    """Load a file's weights into a model. Every weight must match, and only the last layer may be absent.
+
+    Args:
+        backbone: The model, which is changed in place. Its last layer takes the file's number of outputs.
+        path: Safetensors, a state dict or a Lightning checkpoint.
+        prefix: What precedes the model's keys in the file. None to detect it.
+
+    Returns:
+        The backbone, with the file among its sources and `trained_head` updated.
+
+    Raises:
+        EmbedkitError: If the file cannot be read safely, does not fit, or holds several models and no prefix is given.
+    """
+    stored = _read_state(path)
     chosen = _prefix(path, stored, backbone.model.state_dict()) if prefix is None else prefix
     state = {key.removeprefix(chosen): tensor for key, tensor in stored.items() if key.startswith(chosen)}
     # Small tensors beside the model are a loss's or a metric's; a matrix is a layer that would be left out.
@@ -98,7 +111,7 @@ def load_checkpoint(backbone: Backbone, path: Path, prefix: str | None = None) -
     if any(faults.values()):
         listed = "; ".join(f"{kind}: {some(keys)}" for kind, keys in faults.items() if keys)
         raise EmbedkitError(
-            f"{path} does not fit {backbone.name}. Keys {listed}. Name the architecture that it was trained as."
+            f"{path} does not fit {backbone.name}. Keys {listed}. Name the architecture that it was trained with."
         )
     backbone.model.load_state_dict(state, strict=False)
     return replace(

@@ -1,4 +1,7 @@
-"""Any `torch.nn.Module` as a backbone: finding its features by watching it run, on a copy of it."""
+"""Any `torch.nn.Module` as a backbone. Its features are found with forward hooks on a copy of it."""
+
+# ruff: noqa: D102
+# `Tapped.forward` takes no docstring or decorator, since its source is fingerprinted.
 
 import copy
 import inspect
@@ -9,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import override
 
 from embedkit.digests import arrays_digest
 from embedkit.errors import EmbedkitError, require_choice
@@ -25,9 +29,20 @@ NAME_A_LAYER = (
 
 
 class Tapped(nn.Module):
-    """Gives `last` of the features: the input of the submodule `layer`, or its output."""
+    """Runs a module, and returns the input or output of one submodule after passing it through `last`.
+
+    `last` is the identity or a copy of the module's head. The name of this class and the source of `forward` are
+    part of a module's fingerprint, so changing either makes `extract` compute its features again.
+    """
 
     def __init__(self, inner: nn.Module, layer: str, takes_input: bool) -> None:
+        """Wrap a module.
+
+        Args:
+            inner: The user's module.
+            layer: The name of the submodule. "" is the module itself.
+            takes_input: Take that submodule's input instead of its output.
+        """
         super().__init__()
         self.inner, self.layer, self.takes_input = inner, layer, takes_input
         self.last: nn.Module = nn.Identity()
@@ -61,8 +76,15 @@ class _KeepsLayout(Net):
 
 @dataclass(frozen=True, eq=False)
 class ModuleBackbone(Backbone):
+    """A user's module as a backbone.
+
+    Attributes:
+        channels_last: Whether the module works in the channels-last memory format.
+    """
+
     channels_last: bool = True
 
+    @override
     def features_net(self) -> Net:
         net = super().features_net()
         return net if self.channels_last else _KeepsLayout(net.model, self.forward, self.transform).eval()
@@ -72,7 +94,18 @@ class ModuleBackbone(Backbone):
 def module_backbone(
     module: Any, transform: TensorTransform, layer: str | None, classes: Sequence[str], device: torch.device
 ) -> Backbone:
-    """`classes` are the data's. Whole numbers among them are taken for the places of the outputs."""
+    """Make a backbone from a copy of a module, and find its features and its head.
+
+    Args:
+        module: The user's module, which is left unchanged.
+        transform: Reads the items of the user's dataset.
+        layer: The submodule whose output is the features. None for the last linear layer's input, or else the output.
+        classes: The data's classes. If all are whole numbers, they are taken as indices of the outputs.
+        device: Where the module is tried on two items.
+
+    Raises:
+        EmbedkitError: If the module cannot be copied or run, is not deterministic, or its features cannot be found.
+    """
     inner = _own_copy(module).to(device)
     pair = moved(transform.collate([0, min(1, len(transform.marks) - 1)]), device)
     try:
@@ -113,7 +146,9 @@ def _own_copy(module: Any) -> nn.Module:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise EmbedkitError("The layers of a TorchScript module cannot be watched. Give the Python module.")
+        raise EmbedkitError(
+            "The layers of a TorchScript module do not support forward hooks. Give the Python module."
+        )
     try:
         return copy.deepcopy(module).float().eval().requires_grad_(False)
     except (TypeError, RuntimeError) as error:
@@ -124,7 +159,7 @@ def _own_copy(module: Any) -> nn.Module:
 
 
 def _call(module: nn.Module, batch: Batch) -> Any:
-    """Floats go in as the module's type, which tuning may have changed."""
+    """Call the module with float inputs cast to its own type, which the runtime may have changed."""
     kind = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
     inputs = {name: t.to(kind if t.is_floating_point() else t.dtype, copy=True) for name, t in batch.items()}
     return module(inputs[POSITIONAL]) if POSITIONAL in inputs else module(**inputs)
@@ -143,16 +178,16 @@ def _first_tensor(output: Any) -> torch.Tensor:
 
 
 def _tap(inner: nn.Module, layer: str | None, batch: Batch, classes: int) -> tuple[Tapped, nn.Linear | None]:
-    """Where the features are, and the linear layer that makes the module's logits of them, if one does."""
+    """The module tapped at its features, and the linear layer that turns them into its logits, if there is one."""
     if layer is not None:
         require_choice("layer", layer, dict(inner.named_modules()))
-    output, name, given = _watch(inner, batch)
+    output, name, given = _trace(inner, batch)
     last = inner.get_submodule(name) if name is not None else None
     if isinstance(last, nn.Linear) and given.shape == output.shape == (len(output), last.out_features):
         before = Tapped(inner, str(name), takes_input=True)
-        # Logits may have gone through a softmax or its log; any other step makes the layer no head.
-        shares = given.softmax(dim=1)
-        head = last if _close(output.softmax(dim=1), shares) or _close(output, shares) else None
+        # Logits may have gone through a softmax or its log; after any other step, the layer is not a head.
+        probabilities = given.softmax(dim=1)
+        head = last if _close(output.softmax(dim=1), probabilities) or _close(output, probabilities) else None
         if layer is None:
             log.info("The features are the input of the layer %r.", name)
             return before, head
@@ -166,7 +201,7 @@ def _tap(inner: nn.Module, layer: str | None, batch: Batch, classes: int) -> tup
     return Tapped(inner, layer or "", takes_input=False), None
 
 
-def _watch(inner: nn.Module, batch: Batch) -> tuple[torch.Tensor, str | None, torch.Tensor]:
+def _trace(inner: nn.Module, batch: Batch) -> tuple[torch.Tensor, str | None, torch.Tensor]:
     """The module's output, the name of the last layer with weights that ran, and that layer's output."""
     latest: list[Any] = [None, torch.empty(0)]
     names = {

@@ -1,4 +1,4 @@
-"""transformers' image processors and tokenizers, as embedkit's steps."""
+"""Converting transformers' image processors and tokenizers to embedkit's transforms, and back."""
 
 from typing import Any
 
@@ -16,6 +16,17 @@ CONVNEXT_SQUASHES_FROM = 384
 
 
 def text_transform(name: str, config: Any, declared_length: int | None, spec: BackboneSpec) -> TextTransform:
+    """Load a model's tokenizer as a transform.
+
+    Args:
+        name: A repository or a folder.
+        config: The model's config, which limits the number of positions.
+        declared_length: The length that a sentence-transformers model declares. None for the tokenizer's own.
+        spec: May override the length.
+
+    Raises:
+        EmbedkitError: If there is no tokenizer, or the model cannot take that length.
+    """
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         name, trust_remote_code=False, padding_side="right"
     )
@@ -23,7 +34,7 @@ def text_transform(name: str, config: Any, declared_length: int | None, spec: Ba
         raise EmbedkitError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    # RoBERTa and its kin spend two positions on padding.
+    # RoBERTa and similar models reserve two positions for padding.
     most = getattr(config, "max_position_embeddings", UNSTATED_LENGTH)
     most -= 2 if most % 8 == 2 else 0
     stated = tokenizer.model_max_length if tokenizer.model_max_length < UNSTATED_LENGTH else USUAL_LENGTH
@@ -36,17 +47,31 @@ def text_transform(name: str, config: Any, declared_length: int | None, spec: Ba
 
 
 def image_transform(processor: Any, spec: BackboneSpec) -> ImageTransform:
+    """The transform that does what an image processor does.
+
+    Args:
+        processor: The model's own.
+        spec: May override the sizes and the normalisation.
+
+    Raises:
+        EmbedkitError: If no transform matches the processor, and `spec` gives no resize.
+    """
     transform = _read(processor)
     if not spec.resize and not _agree(transform, processor):
         raise EmbedkitError(
-            f"{spec.name} prepares pictures in a way that embedkit cannot repeat ({type(processor).__name__}). "
+            f"{spec.name} preprocesses pictures in a way that embedkit cannot reproduce ({type(processor).__name__}). "
             "State the preprocessing with --resize, --image-size, --mean and --std."
         )
     return transform.overridden(spec)
 
 
 def as_processor(transform: ImageTransform, own: Any) -> Any:
-    """The model's own processor if it does the same, or else a general one that does."""
+    """An image processor that does what a transform does.
+
+    Args:
+        transform: The preprocessing to save.
+        own: The model's own processor, which is returned if it does the same.
+    """
     if _read(own) == transform:
         return own
     height, width = transform.resize
@@ -80,13 +105,13 @@ def _three(values: Any) -> tuple[float, ...]:
 
 
 def _agree(transform: ImageTransform, processor: Any) -> bool:
-    """Whether both make the same of a test card, up to rounding."""
+    """Whether both give the same pixels for a test pattern, up to rounding."""
     y, x = np.mgrid[:301, :402]
-    card = Image.fromarray(
+    pattern = Image.fromarray(
         (127 + 120 * np.sin(np.stack([x / 9, y / 7, (x + y) / 11], axis=-1))).astype(np.uint8)
     )
-    theirs = processor(card, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).numpy()
-    ours = transform.fit(card)
+    theirs = processor(pattern, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).numpy()
+    ours = transform.fit(pattern)
     return (
         ours.shape == theirs.shape
         and np.abs((theirs * transform.std + transform.mean) * 255 - ours).mean() < 1

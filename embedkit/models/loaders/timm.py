@@ -21,7 +21,16 @@ GLOBAL_POOLS = {"mean": "avg", "max": "max", "cls": "token"}
 
 
 def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
-    """`name` is `architecture.tag` or `local-dir:FOLDER`."""
+    """Load a timm model with its own preprocessing.
+
+    Args:
+        name: `architecture.tag` or `local-dir:FOLDER`.
+        spec: The options. With a checkpoint, no pretrained weights are loaded.
+        classifier: Add a last layer if the model has none.
+
+    Raises:
+        EmbedkitError: If the name is unknown, or the model's preprocessing is not supported.
+    """
     folder = Path(name.removeprefix("local-dir:")) if name.startswith("local-dir:") else None
     saved = json.loads((folder / "config.json").read_text()) if folder else {}
     arguments = dict(saved.get("model_args") or {})
@@ -109,7 +118,13 @@ def _pooled(how: str, model: Any, batch: Batch) -> torch.Tensor:
 
 
 def as_classifier(backbone: Backbone, width: int, needs_bias: bool) -> Backbone | None:
-    """The same features under a last layer that can be saved; None if timm cannot build such a model."""
+    """A model with the same features and a last layer that can be saved. None if timm cannot build one.
+
+    Args:
+        backbone: The model, which may be changed in place.
+        width: Unused, since timm knows the width of its features.
+        needs_bias: Unused. The caller checks the layer's bias.
+    """
     if backbone.pooling:
         return _with_global_pool(backbone)
     model: Any = backbone.model
@@ -146,7 +161,13 @@ def _with_global_pool(backbone: Backbone) -> Backbone | None:
 
 
 def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
-    """A folder for `timm.create_model("local-dir:FOLDER", pretrained=True)`."""
+    """Write a folder for `timm.create_model("local-dir:FOLDER", pretrained=True)`.
+
+    Args:
+        backbone: A classifier.
+        classes: The class of each output.
+        folder: An existing folder.
+    """
     model: Any = backbone.model
     transform = backbone.transform
     assert isinstance(transform, ImageTransform)

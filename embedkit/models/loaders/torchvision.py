@@ -16,19 +16,30 @@ from embedkit.models.backbone import Backbone, call_on_pixels, last_linear
 
 
 def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
-    """`name` is `builder.WEIGHTS` or `local-dir:FOLDER`."""
+    """Load a torchvision classifier with the preprocessing of its weights.
+
+    Args:
+        name: `builder.WEIGHTS` or `local-dir:FOLDER`.
+        spec: The options. With a checkpoint, no pretrained weights are downloaded.
+        classifier: Unused, since these models always have a last layer.
+
+    Raises:
+        EmbedkitError: If the name is unknown, an option does not suit the model, or it has no linear layer.
+    """
     if spec.pooling:
         raise EmbedkitError(
-            "A torchvision model keeps its own pooling. Leave out --pooling, or use its timm twin."
+            "A torchvision model keeps its own pooling. Leave out --pooling, or use the same model from timm."
         )
     folder = Path(name.removeprefix("local-dir:")) if name.startswith("local-dir:") else None
     saved = json.loads((folder / "config.json").read_text()) if folder else {}
-    builder, weights = find_weights(saved.get("weights", name))
-    own = _saved_transform(saved["preprocessing"]) if folder else own_transform(weights)
+    builder, weights = _find_weights(saved.get("weights", name))
+    own = _saved_transform(saved["preprocessing"]) if folder else _own_transform(weights)
     transform = own.overridden(spec)
-    arguments = build_arguments(builder, transform)
+    arguments = _build_arguments(builder, transform)
     if "image_size" in arguments and transform.crop != own.crop and not spec.checkpoint:
-        raise EmbedkitError(f"{spec.name} takes only {own.crop[0]} pixels. Leave out --image-size.")
+        raise EmbedkitError(
+            f"{spec.name} takes only an image size of {own.crop[0]} pixels. Leave out --image-size."
+        )
     if folder:
         model = models.get_model(builder, num_classes=len(saved["classes"]), **arguments)
         _drop_auxiliary_heads(model)
@@ -56,7 +67,7 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
     )
 
 
-def find_weights(name: str) -> tuple[str, Any]:
+def _find_weights(name: str) -> tuple[str, Any]:
     builder, _, tag = name.partition(".")
     if builder not in (builders := models.list_models(models)):
         raise unknown("backbone", f"torchvision:{builder}", [f"torchvision:{known}" for known in builders])
@@ -65,7 +76,7 @@ def find_weights(name: str) -> tuple[str, Any]:
     return builder, choices[tag or "DEFAULT"]
 
 
-def own_transform(weights: Any) -> ImageTransform:
+def _own_transform(weights: Any) -> ImageTransform:
     preset = weights.transforms()
     (resize,), (crop,) = preset.resize_size, preset.crop_size
     return ImageTransform(
@@ -78,8 +89,8 @@ def own_transform(weights: Any) -> ImageTransform:
     )
 
 
-def build_arguments(builder: str, transform: ImageTransform) -> dict[str, Any]:
-    """What torchvision sets by itself only when it loads its own weights."""
+def _build_arguments(builder: str, transform: ImageTransform) -> dict[str, Any]:
+    """The builder's arguments that torchvision sets by itself only when it loads its own weights."""
     if builder.startswith("vit_"):
         return {"image_size": transform.crop[0]}
     return (
@@ -102,7 +113,13 @@ def _saved_transform(values: dict[str, Any]) -> ImageTransform:
 
 
 def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
-    """A state dict, and a config.json that names the builder, its arguments and the preprocessing."""
+    """Write a state dict, and a config.json that names the builder, its arguments and the preprocessing.
+
+    Args:
+        backbone: A classifier.
+        classes: The class of each output.
+        folder: An existing folder.
+    """
     assert isinstance(backbone.transform, ImageTransform)
     config = {
         "library": "torchvision",

@@ -1,4 +1,7 @@
-"""transformers models of pictures and texts, by name or from a folder. No weight is used that was not loaded."""
+"""transformers and sentence-transformers models, by name or from a folder.
+
+Features never depend on a weight that the model's files lack.
+"""
 
 import inspect
 import json
@@ -25,7 +28,7 @@ from embedkit.models.backbone import Backbone, Forward, hub_sources, last_linear
 from embedkit.models.loaders.processors import as_processor, image_transform, text_transform
 from embedkit.progress import log
 
-SAFELY = {"trust_remote_code": False}
+NO_REMOTE_CODE = {"trust_remote_code": False}
 # Settings that describe the head or the file, and leave the features as they are.
 NOT_ARCHITECTURE = ("_name_or_path", "id2label", "label2id", "transformers_version", "problem_type")
 SENTENCE_POOLINGS = {
@@ -60,9 +63,18 @@ def _quietly() -> Iterator[None]:
 
 @_quietly()
 def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
-    """`name` is a repository or `local-dir:FOLDER`. With `classifier`, the model gets a last layer even if new."""
+    """Load a model of pictures or texts: with its classifier if it has one, and otherwise with a pooling.
+
+    Args:
+        name: A repository or `local-dir:FOLDER`.
+        spec: The options. With a checkpoint, no pretrained weights are loaded.
+        classifier: Give the model a last layer even if it has no trained one.
+
+    Raises:
+        EmbedkitError: If weights that the features need are missing, or an option does not suit the model.
+    """
     name = name.removeprefix("local-dir:")
-    config = transformers.AutoConfig.from_pretrained(name, **SAFELY)
+    config = transformers.AutoConfig.from_pretrained(name, **NO_REMOTE_CODE)
     pictures = hasattr(config, "num_channels") or hasattr(config, "vision_config")
     kind = (
         transformers.AutoModelForImageClassification
@@ -74,7 +86,7 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
         for known in config.architectures or ()
     )
     sentence = {} if pictures or fine_tuned else _sentence_settings(name)
-    processor = transformers.AutoImageProcessor.from_pretrained(name, **SAFELY) if pictures else None
+    processor = transformers.AutoImageProcessor.from_pretrained(name, **NO_REMOTE_CODE) if pictures else None
     transform = (
         image_transform(processor, spec)
         if pictures
@@ -98,7 +110,7 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
         raise EmbedkitError("A transformers classifier keeps its own pooling. Leave out --pooling.")
     if must_classify or (not pooling and type(config) in kind._model_mapping):
         model, missing = (
-            (kind.from_config(config, dtype=torch.float32, **SAFELY), set())
+            (kind.from_config(config, dtype=torch.float32, **NO_REMOTE_CODE), set())
             if spec.checkpoint
             else _read(kind, name, config)
         )
@@ -134,7 +146,7 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
     )
     if not own_head:
         return pooled
-    return replace(_ending_in(read_head(own_head), pooled), class_names=_class_names(config))
+    return replace(_ending_in(_read_head(own_head), pooled), class_names=_class_names(config))
 
 
 def _class_names(config: Any) -> tuple[str, ...] | None:
@@ -152,12 +164,20 @@ def _classified(pooled: Forward, model: Any, batch: Batch) -> torch.Tensor:
 
 
 def as_classifier(backbone: Backbone, width: int, needs_bias: bool) -> Backbone | None:
-    """The same features under a last layer that can be saved; None if no format can hold that."""
+    """A model with the same features and a last layer that can be saved. None if no format can hold one.
+
+    Args:
+        backbone: The model, which may be changed in place.
+        width: The width of the features.
+        needs_bias: Whether the layer must have a bias.
+    """
     if (linear := backbone.linear) is not None and (linear.bias is not None or not needs_bias):
         return backbone
     if not isinstance(backbone.transform, TextTransform):
         return None
-    if linear is not None:  # the classifiers of GPT-2 and its kin have no bias, and read the last token
+    if (
+        linear is not None
+    ):  # the classifiers of GPT-2 and similar models have no bias, and read the last token
         forward = partial(_pooled, {}, "last", False)
         backbone = replace(backbone, model=backbone.model.base_model, forward=forward, pooling="last")
     if str(backbone.pooling).removesuffix(UNIT_LENGTH) not in MODES:
@@ -167,7 +187,7 @@ def as_classifier(backbone: Backbone, width: int, needs_bias: bool) -> Backbone 
 
 def _read(kind: Any, name: str, config: Any) -> tuple[Any, set[str]]:
     model, report = kind.from_pretrained(
-        name, config=config, dtype=torch.float32, output_loading_info=True, **SAFELY
+        name, config=config, dtype=torch.float32, output_loading_info=True, **NO_REMOTE_CODE
     )
     return model, set(report["missing_keys"])
 
@@ -212,11 +232,18 @@ def _sentence_settings(name: str) -> dict[str, Any]:
 
 
 def call_arguments(model: Any, transform: Transform) -> dict[str, bool]:
-    """A vision transformer must be told when pictures come at another size than its own."""
-    stretches = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    """The keyword arguments that a model needs besides its inputs.
+
+    A vision transformer must be told to interpolate its position embeddings for another image size than its own.
+
+    Args:
+        model: The library's model.
+        transform: The preprocessing that it gets.
+    """
+    interpolates = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     if (
         isinstance(transform, ImageTransform)
-        and stretches
+        and interpolates
         and transform.crop != (model.config.image_size,) * 2
     ):
         return {"interpolate_pos_encoding": True}
@@ -247,13 +274,23 @@ def _pooled(extras: dict[str, bool], how: str, unit: bool, model: Any, batch: Ba
 
 @_quietly()
 def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
-    """A folder for `from_pretrained`, with the preprocessing that embedkit used."""
+    """Write a folder for `from_pretrained`, with the preprocessing that embedkit used.
+
+    A pooled text model is written as a sentence-transformers model whose last module is the head.
+
+    Args:
+        backbone: A classifier.
+        classes: The class of each output.
+        folder: An existing folder.
+    """
     model: Any = backbone.model
     if backbone.pooling and isinstance(backbone.transform, TextTransform) and backbone.linear:
-        write_modules(folder, backbone.pooling, backbone.transform.max_length, backbone.linear)
+        _write_modules(folder, backbone.pooling, backbone.transform.max_length, backbone.linear)
         model = backbone.features_net().model
         if backbone.architecture.get("is_encoder_decoder"):  # its encoder alone cannot be loaded by name
-            model = transformers.AutoModel.from_pretrained(backbone.name.removeprefix("hf:"), **SAFELY)
+            model = transformers.AutoModel.from_pretrained(
+                backbone.name.removeprefix("hf:"), **NO_REMOTE_CODE
+            )
     model.config.id2label = dict(enumerate(classes))
     model.config.label2id = {name: index for index, name in enumerate(classes)}
     model.save_pretrained(folder)
@@ -264,8 +301,8 @@ def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
         as_processor(backbone.transform, backbone.processor).save_pretrained(folder)
 
 
-def write_modules(folder: Path, pooling: str, max_length: int, head: nn.Linear) -> None:
-    """Add pooling and the head to a saved transformer, under the names that old and new releases both read."""
+def _write_modules(folder: Path, pooling: str, max_length: int, head: nn.Linear) -> None:
+    """Add the pooling and the head as sentence-transformers modules, under names that old and new releases read."""
     how = pooling.removesuffix(UNIT_LENGTH)
     normalize = {"Normalize": "2_Normalize"} if how != pooling else {}
     paths = {"Transformer": "", "Pooling": "1_Pooling", **normalize, "Dense": HEAD_FOLDER}
@@ -292,7 +329,7 @@ def write_modules(folder: Path, pooling: str, max_length: int, head: nn.Linear) 
     save_file(head.state_dict(prefix="linear."), folder / HEAD_FOLDER / "model.safetensors")
 
 
-def read_head(path: str) -> nn.Linear:
+def _read_head(path: str) -> nn.Linear:
     state = {key.removeprefix("linear."): tensor for key, tensor in load_file(path).items()}
     classes, width = state["weight"].shape
     head = nn.Linear(width, classes)

@@ -1,4 +1,4 @@
-"""The runtimes by name. Among ways of equal precision, the earlier runtime is tried first."""
+"""The runtimes by name. At equal precision, the one that is listed earlier is tried first."""
 
 from embedkit.models.runtimes.base import Runtime
 from embedkit.models.runtimes.torch import TorchRuntime

@@ -22,16 +22,23 @@ from embedkit.models.runtimes.base import InferenceConfig
 from embedkit.models.runtimes.torch import REWRITES
 from embedkit.progress import log
 
-# Features often share a large mean, which hides their errors from a plain cosine. So it is taken again without it.
+# Features often share a large mean, which hides their errors from a plain cosine. So a centred one is checked too.
 LEAST_COSINE, LEAST_CENTRED_COSINE = 0.999, 0.995
 SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 16, 3
 REWRITE_TOLERANCE, HEAD_TOLERANCE = 2e-5, 1e-3
-# In bfloat16, compiling pays from about 5,000 ResNet-50 pictures. Float32 is near the processor's limit without.
+# In bfloat16, compiling pays from about 5,000 ResNet-50 pictures. Eager float32 is already near the CPU's peak.
 COMPILE_FROM_FLOP = 4e13
 
 
 def sample_of(backbone: Backbone, inputs: Sequence[Any], count: int, quick: bool = False) -> list[Any]:
-    """Up to `count` loaded inputs from all over the job; fewer where some cannot be read."""
+    """Load evenly spaced inputs. Unreadable ones are left out, and a placeholder is returned if all are.
+
+    Args:
+        backbone: The model whose transform loads them.
+        inputs: Raw inputs.
+        count: The most to load.
+        quick: Let large inputs be decoded approximately.
+    """
     spread = [inputs[at] for at in evenly(len(inputs), count).tolist()]
     return backbone.transform.load(spread, quick)[0] or [backbone.transform.placeholder()]
 
@@ -39,10 +46,20 @@ def sample_of(backbone: Backbone, inputs: Sequence[Any], count: int, quick: bool
 def choose_config(
     backbone: Backbone, inputs: Sequence[Any], compute: Compute, device: torch.device
 ) -> InferenceConfig:
-    """The fastest way to run that gives the float32 features on a sample of `inputs`."""
+    """The fastest inference config whose features agree with those of float32 on a sample.
+
+    Args:
+        backbone: The model.
+        inputs: The job's inputs. Their number decides whether compiling pays.
+        compute: The precision and compilation that the user asked for.
+        device: Where the model runs.
+
+    Raises:
+        EmbedkitError: If the model cannot run on the inputs, or its head does not give its logits.
+    """
     collate, exact = backbone.transform.collate, sample_of(backbone, inputs, SAMPLE_ROWS)
     safe = InferenceConfig(
-        rewrites=_sound_rewrites(backbone, collate(exact[:2])), compile=bool(compute.compile)
+        rewrites=_valid_rewrites(backbone, collate(exact[:2])), compile=bool(compute.compile)
     )
     if compute.precision == "float32" or len(exact) < FEWEST_SAMPLE_ROWS:
         return safe
@@ -69,7 +86,7 @@ def choose_config(
             break
     if precisions and chosen.precision == "float32":
         log.info(
-            "%s strays too far from float32 for %s, so float32 is used.",
+            "%s differs too much from float32 for %s, so float32 is used.",
             " or ".join(precisions),
             backbone.name,
         )
@@ -79,7 +96,7 @@ def choose_config(
 
 
 def _candidates(safe: InferenceConfig, precisions: Sequence[str], quick: bool) -> Iterator[InferenceConfig]:
-    """The approximate ways, the fastest first."""
+    """The approximate configs, the fastest first."""
     for quick_decoding in (True, False) if quick else (False,):
         for autocast, precision, runtime in product((False, True), precisions, RUNTIMES):
             yield replace(
@@ -94,14 +111,14 @@ def _near(values: torch.Tensor, expected: torch.Tensor, tolerance: float) -> boo
 
 
 @torch.no_grad()
-def _sound_rewrites(backbone: Backbone, pair: Batch) -> tuple[str, ...]:
-    """Those that change nothing but rounding. This runs on the CPU, where float32 is never TF32."""
+def _valid_rewrites(backbone: Backbone, pair: Batch) -> tuple[str, ...]:
+    """The graph rewrites that change nothing but rounding. This runs on the CPU, where float32 is never TF32."""
     plain = backbone.features_net().cpu()
     try:
         expected = plain(pair)
     except (RuntimeError, AssertionError, IndexError) as error:
         raise EmbedkitError(
-            f"{backbone.name} cannot run on these inputs: {error} Check the size or length asked for."
+            f"{backbone.name} cannot run on these inputs: {error} Check the image size or the maximum length."
         ) from error
     _require_head_gives_logits(backbone, pair, expected)
 
@@ -109,7 +126,7 @@ def _sound_rewrites(backbone: Backbone, pair: Batch) -> tuple[str, ...]:
         net = light_copy(plain)
         try:
             return rewrite(net, pair) and _near(net(pair), expected, REWRITE_TOLERANCE)
-        except (RuntimeError, IndexError, ValueError):  # the model needs what the shortcut left out
+        except (RuntimeError, IndexError, ValueError):  # the model needs what the rewrite left out
             return False
 
     return tuple(rewrite.__name__ for rewrite in filter(holds, REWRITES))

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
+from typing_extensions import override
 
 from embedkit.core.threads import row_slices
 from embedkit.errors import EmbedkitError
 from embedkit.inputs.base import Batch
 from embedkit.models.backbone import Backbone, Net
 from embedkit.models.devices import decoders, moved, pinned
-from embedkit.models.runtimes.base import InferenceConfig
+from embedkit.models.runtimes.base import InferenceConfig, Runtime
 from embedkit.progress import log
 
 GPU_BATCH_SCALE = 64
@@ -24,7 +25,12 @@ AFTER_ATTENTION = re.compile(r"(\.attention\.output|\.mlp|\.ffn)$")
 
 
 def fold_batch_norm(net: Net, sample: Batch) -> bool:
-    """Fold each BatchNorm into the convolution that feeds it. Returns whether there was any."""
+    """Fold each BatchNorm into the convolution that feeds it, and return whether there was any.
+
+    Args:
+        net: The model, which is changed in place.
+        sample: A batch to run, to find which convolution feeds which norm.
+    """
     latest: list = [None, None]
     pairs = {}
 
@@ -56,7 +62,12 @@ def fold_batch_norm(net: Net, sample: Batch) -> bool:
 
 
 def class_token_only(net: Net, sample: Batch) -> bool:
-    """Finish a transformer's last block for the first token alone. Returns whether it has such a block."""
+    """Finish a transformer's last block for the first token alone, and return whether it has such a block.
+
+    Args:
+        net: The model, which is changed in place.
+        sample: Unused. Every rewrite takes one.
+    """
     tails = [module for name, module in net.named_modules() if AFTER_ATTENTION.search(name)]
     if tails:
         tails[-1].register_forward_pre_hook(_first_token)
@@ -65,20 +76,28 @@ def class_token_only(net: Net, sample: Batch) -> bool:
 
 def _first_token(_: nn.Module, inputs: tuple) -> tuple:
     if inputs[0].ndim != 3:
-        raise ValueError("this block works on a map, not on tokens")
+        raise ValueError("this block works on a feature map, not on tokens")
     return tuple(value[:, :1] if isinstance(value, torch.Tensor) else value for value in inputs)
 
 
 REWRITES = (fold_batch_norm, class_token_only)
 
 
-class TorchRuntime:
+class TorchRuntime(Runtime):
     """Eager or compiled torch, on any device."""
 
     @torch.no_grad()
     def __init__(
         self, backbone: Backbone, config: InferenceConfig, sample: Batch, device: torch.device
     ) -> None:
+        """Copy the model to the device, apply the graph rewrites, and cast it.
+
+        Args:
+            backbone: The model, which is left unchanged.
+            config: The precision, graph rewrites and compilation to use.
+            sample: A batch of real inputs, for the rewrites.
+            device: Where the model runs.
+        """
         self.config, self.device = config, device
         self.batch_scale = torch.get_num_threads() if device.type == "cpu" else GPU_BATCH_SCALE
         self.loader_threads = decoders(device)
@@ -94,9 +113,11 @@ class TorchRuntime:
         self.compiled = torch.compile(self.net, dynamic=dynamic) if config.compile else None
         self.most_rows: int | None = None  # set once the device has run out of memory
 
+    @override
     def stage(self, batch: Batch) -> Batch:
         return pinned(batch, self.device)
 
+    @override
     def start(self, batch: Batch, regular: bool) -> Callable[[], np.ndarray]:
         on_gpu = self.device.type == "cuda"
         values = self._in_parts(batch, regular).to("cpu", non_blocking=on_gpu)
@@ -110,6 +131,7 @@ class TorchRuntime:
         return result
 
     def _in_parts(self, batch: Batch, regular: bool) -> torch.Tensor:
+        """Run a batch, in ever smaller parts if the device runs out of memory."""
         size = len(next(iter(batch.values())))
         while True:
             step = min(size, self.most_rows or size)
@@ -121,7 +143,7 @@ class TorchRuntime:
             except torch.OutOfMemoryError:
                 if step == 1:
                     raise EmbedkitError(
-                        f"{self.device} has no room for even one row. Free it, or use --device cpu."
+                        f"{self.device} ran out of memory on a single row. Free some memory, or use --device cpu."
                     ) from None
                 self.most_rows = step // 2
                 log.info("%s ran out of memory; batches now hold %d rows.", self.device, self.most_rows)
