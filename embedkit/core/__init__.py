@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: no files and no backbones."""
+"""Rows, groups, splits, heads, tasks and metrics. Nothing here reads a file or runs a backbone."""

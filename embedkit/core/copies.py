@@ -15,15 +15,19 @@ from embedkit.core.threads import product, row_slices, thread_map
 
 Blocks = Iterable[tuple[np.ndarray, np.ndarray]]  # row numbers, and those rows' features
 
-SKETCH_WIDTH = 256
-ANCHORS = 2048  # rows that stand for all others when distances are compared
-# A row's neighbourhood reaches to this share of the anchors, and to at least this many.
+SKETCH_WIDTH = 256  # wider features are randomly projected to this many dimensions
+ANCHORS = 2048  # the size of the sample of rows against which each row's neighbourhood is measured
+# A row's neighbourhood is the ball that holds this share of the anchors, and at least this many.
 NEIGHBOUR_SHARE, FEWEST_NEIGHBOURS = 0.02, 16
 # Shifted, mirrored or rescaled pictures lie at 0.3 to 0.5 of that radius, and different pictures beyond 0.6.
 LARGEST_RATIO = 0.55
 CHANCE_PAIRS = 0.02  # pairs that may be that close by chance, in the whole data set
 SMALLEST_DISTANCE = 0.005  # below it, float16 rounding decides which rows are near
+# Up to ALL_PAIRS_ROWS, all pairs are compared. Beyond it, there is a cell for every CELL_ROWS rows, each row joins
+# its CELLS_PER_ROW nearest cells, and only rows that share a cell are compared.
 ALL_PAIRS_ROWS, CELL_ROWS, CELLS_PER_ROW = 4096, 256, 3
+# A cluster is a tight class, and not copies, if it holds this share of a class and is more than this many times
+# as large as the class's next cluster.
 TIGHT_CLASS_SHARE, TIGHT_CLASS_LEAD = 0.2, 3
 
 
@@ -47,7 +51,15 @@ def find_clusters(
 
 
 def merged(size: int, groupings: Iterable[np.ndarray | None]) -> np.ndarray:
-    """Join rows that share a value in any of the groupings. Returns the first row of each row's cluster."""
+    """Join rows into clusters where they share a value in any of the groupings.
+
+    Args:
+        size: The number of rows.
+        groupings: Arrays with a value per row. None is skipped.
+
+    Returns:
+        For each row, the first row of its cluster.
+    """
     pairs = [np.stack([np.arange(size), _firsts(values)]) for values in groupings if values is not None]
     return _connected(size, pairs)
 
@@ -103,17 +115,19 @@ def _near_copies(sketch: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return np.arange(len(rows))
     cells = min(len(anchors), len(rows) // CELL_ROWS) if len(rows) > ALL_PAIRS_ROWS else 1
 
-    def survey(part: slice) -> tuple[np.ndarray, np.ndarray]:
+    def neighbourhoods(part: slice) -> tuple[np.ndarray, np.ndarray]:
         distances = _squared_distances(_unit(sketch[rows[part]]), anchors)
         nearest = distances[:, :cells].argpartition(min(cells, CELLS_PER_ROW) - 1, axis=1)
         distances.partition(rank, axis=1)
         return distances[:, rank].copy(), nearest[:, :CELLS_PER_ROW].copy()
 
-    squared_radii, homes = map(np.concatenate, zip(*thread_map(survey, row_slices(len(rows))), strict=True))
+    squared_radii, nearest_cells = map(
+        np.concatenate, zip(*thread_map(neighbourhoods, row_slices(len(rows))), strict=True)
+    )
     limits = _ratio(anchors, rank, len(rows)) ** 2 * squared_radii
     limits[limits < SMALLEST_DISTANCE**2] = -1
-    order = np.argsort(homes.ravel(), kind="stable")
-    members = np.split(order // homes.shape[1], np.cumsum(np.bincount(homes.ravel()))[:-1])
+    order = np.argsort(nearest_cells.ravel(), kind="stable")
+    members = np.split(order // nearest_cells.shape[1], np.cumsum(np.bincount(nearest_cells.ravel()))[:-1])
 
     def links(cell: np.ndarray) -> np.ndarray:
         firsts = _connected(len(cell), _close_pairs(_unit(sketch[rows[cell]]), limits[cell]))
@@ -123,7 +137,7 @@ def _near_copies(sketch: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _ratio(anchors: np.ndarray, rank: int, size: int) -> float:
-    """The share of a neighbourhood's radius within which chance puts no row. It is small in few dimensions."""
+    """The share of a neighbourhood's radius within which no row is expected by chance; small in few dimensions."""
     distances = np.partition(_squared_distances(anchors[:256], anchors), (rank, 2 * rank), axis=1).clip(1e-12)
     growth = float(np.median(np.log(distances[:, 2 * rank] / distances[:, rank]))) / 2
     # The dimension is measured at the neighbourhood's edge, and is higher further in.

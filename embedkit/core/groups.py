@@ -13,28 +13,46 @@ MOST_COMBINATIONS = 2000
 
 @dataclass(frozen=True, eq=False)
 class Groups:
-    """Group membership of some rows. Each attribute puts a row in at most one group, so several overlap."""
+    """Group membership of some rows. Each attribute puts a row in at most one group, so groups of several overlap.
+
+    Attributes:
+        names: Each group's name.
+        classes: Each group's class.
+        members: Indexes into `names`, or `MISSING`, as attributes × rows.
+        values: Each group's attribute value, if the groups come from attributes.
+        clusters: Each row's cluster, as in `Rows`.
+    """
 
     names: tuple[str, ...]
-    classes: np.ndarray  # the class of each group
-    members: np.ndarray  # attributes × rows: an index into names, or MISSING
-    values: np.ndarray | None = None  # the attribute value of each group, if it has one
-    clusters: np.ndarray | None = None  # of the rows, as in `Rows`
+    classes: np.ndarray
+    members: np.ndarray
+    values: np.ndarray | None = None
+    clusters: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Groups":
+        """The same groups, for a subset of the rows.
+
+        Args:
+            rows: Positions, or a mask.
+        """
         clusters = None if self.clusters is None else self.clusters[rows]
         return replace(self, members=self.members[:, rows], clusters=clusters)
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        """The sum of a per-row value in each group."""
+        """The sum of a per-row value in each group.
+
+        Args:
+            values: A number for each row.
+        """
         size = len(self.names) + 1
         return np.sum([np.bincount(codes + 1, values, size)[1:] for codes in self.members], axis=0)
 
     def counts(self) -> np.ndarray:
+        """The number of rows in each group."""
         return self.total(np.ones(self.members.shape[1])).astype(np.int64)
 
     def effective_counts(self) -> np.ndarray:
-        """How many independent rows each group is worth, if the rows of a cluster are all alike (Kish)."""
+        """Each group's effective sample size (Kish), assuming that the rows of a cluster are perfectly correlated."""
         counts = self.counts()
         if self.clusters is None:
             return counts
@@ -45,18 +63,29 @@ class Groups:
         return counts**2 / np.maximum(squares[1:], 1)
 
     def cells(self) -> np.ndarray:
-        """One group per row, for balancing: the rarest that the row belongs to."""
+        """One group per row, for balancing: the smallest that the row belongs to, or `MISSING`."""
         sizes = np.append(self.counts(), np.iinfo(np.int64).max)
         rarest = sizes[self.members].argmin(axis=0)
         return self.members[rarest, np.arange(len(rarest))]
 
 
 def by_class(labels: np.ndarray, names: tuple[str, ...], clusters: np.ndarray | None = None) -> Groups:
+    """Make one group of each class.
+
+    Args:
+        labels: Each row's class, or `MISSING`.
+        names: The names of the classes.
+        clusters: Each row's cluster, if known.
+    """
     return Groups(names, np.arange(len(names)), labels[None], clusters=clusters)
 
 
 def groups_of(rows: Rows) -> Groups:
-    """Every class with every value of each attribute, or the classes alone if there is no attribute."""
+    """Make a group of every class with every value of each attribute.
+
+    Args:
+        rows: If they have no attribute, the groups are the classes.
+    """
     labels = rows.labels.codes.astype(np.int64)
     if not rows.attributes:
         return by_class(labels, rows.classes, rows.clusters)
@@ -76,13 +105,25 @@ def groups_of(rows: Rows) -> Groups:
 
 
 def mistake_groups(labels: np.ndarray, wrong: np.ndarray, class_names: tuple[str, ...]) -> Groups:
-    """Each class split into the rows that a biased model gets right and those that it gets `wrong`."""
+    """Split each class into the rows that a biased model gets right (the majority) and wrong (the minority).
+
+    Args:
+        labels: Each row's class.
+        wrong: Whether the model misclassifies each row.
+        class_names: The names of the classes.
+    """
     names = tuple(f"{name}, inferred {kind}" for name in class_names for kind in ("majority", "minority"))
     return Groups(names, np.arange(len(names)) // 2, (2 * labels + wrong)[None])
 
 
 def crossed(labels: np.ndarray, values: np.ndarray, classes: int) -> Groups:
-    """Unnamed groups of each class with each value. `values` is attributes × rows, with none missing."""
+    """Make an unnamed group of each class with each value.
+
+    Args:
+        labels: Each row's class.
+        values: Attribute values as attributes × rows, with none missing.
+        classes: The number of classes.
+    """
     sizes = values.max(axis=1) + 1
     of_group = np.concatenate([np.arange(classes).repeat(size) for size in sizes])
     firsts = classes * (np.cumsum(sizes) - sizes)
@@ -92,7 +133,12 @@ def crossed(labels: np.ndarray, values: np.ndarray, classes: int) -> Groups:
 def nearest_class(features: Matrix, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The class whose mean lies nearest to each row, with that row left out of its own class's mean.
 
-    No head is more heavily regularised than the nearest mean, so none leans harder on a prominent cue.
+    The nearest mean is the most heavily regularised linear classifier, so it relies most on a prominent shortcut.
+
+    Args:
+        features: The features of all rows.
+        rows: The row numbers to classify, which also give the means.
+        labels: The class of each of `rows`.
     """
     present, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
     pieces = blocks(np.arange(len(rows)), features.shape[1])

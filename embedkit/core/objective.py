@@ -1,4 +1,4 @@
-"""The objective: which groups a head is judged on. Tuning, the recommendation and the test scores all read it."""
+"""The objective: which groups a head is scored on. Tuning, the recommendation and the test scores all read it."""
 
 from dataclasses import dataclass, replace
 
@@ -8,28 +8,46 @@ from embedkit.core.groups import Groups, by_class, groups_of
 from embedkit.core.metrics import Scores, score
 from embedkit.core.rows import MISSING, Rows
 
-# Where most rows lack an attribute, its smaller groups would decide by luck what all the rows can show better.
+# Where most rows lack an attribute, its groups of fewer rows than this are left out when choosing. Their noise
+# would decide a choice that all the rows together can make better.
 FEWEST_ROWS = 5
 UNWEIGHTED_SHARE = 0.005  # of train; more than this in unknown groups leaves train-weighted accuracy empty
 
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """Accuracy on the worst group of some labelled rows."""
+    """Accuracy on the worst group of some labelled rows.
+
+    Attributes:
+        rows: The rows that are scored.
+        groups: Their groups.
+        grouped_by: The attributes that define the groups. Empty if the groups are the classes.
+    """
 
     rows: Rows
     groups: Groups
-    grouped_by: tuple[str, ...]  # the attributes behind the groups; none means that they are the classes
+    grouped_by: tuple[str, ...]
 
     @classmethod
     def for_reporting(cls, rows: Rows) -> "Objective":
-        """Every group, however small; the classes if no row has an attribute."""
+        """The objective for test scores: every group, however small, or the classes if no row has an attribute.
+
+        Args:
+            rows: Rows that all have a class.
+        """
         grouped_by = tuple(name for name, column in rows.attributes.items() if column.known.any())
         return cls(rows, groups_of(rows if grouped_by else replace(rows, attributes={})), grouped_by)
 
     @classmethod
     def for_choosing(cls, rows: Rows) -> "Objective":
-        """As for reporting, but every row counts: where some are in no group, the classes are groups too."""
+        """The objective for tuning and recommending, in which every row counts.
+
+        If some rows are in no group, the classes are groups too. Tiny groups of an attribute that most rows lack
+        are left out.
+
+        Args:
+            rows: Rows that all have a class.
+        """
         groups = groups_of(rows)
         members, large = groups.members.copy(), np.append(groups.counts() >= FEWEST_ROWS, False)
         for codes in members:
@@ -51,13 +69,18 @@ class Objective:
         return cls(rows, replace(groups, members=members), grouped_by)
 
     def score(self, correct: np.ndarray, train: Rows | None = None) -> Scores:
-        """Score per-row correctness. `train` are the rows whose mix gives the train-weighted accuracy."""
-        weights = None if train is None else train_weights(self.rows, train)
+        """Score predictions by group and overall.
+
+        Args:
+            correct: Whether each row is predicted correctly.
+            train: The rows whose group shares give the train-weighted accuracy. None leaves it out.
+        """
+        weights = None if train is None else _train_weights(self.rows, train)
         weighted = None if weights is None else float(np.average(correct, weights=weights))
         return replace(score(correct, self.groups), train_weighted_accuracy=weighted)
 
 
-def train_weights(rows: Rows, train: Rows) -> np.ndarray | None:
+def _train_weights(rows: Rows, train: Rows) -> np.ndarray | None:
     """Row weights that give each combination of class and attributes its share of `train`, if that is known."""
     train = train.take(np.flatnonzero(train.labels.known))
     if not train.has_attribute.any():
@@ -70,8 +93,8 @@ def train_weights(rows: Rows, train: Rows) -> np.ndarray | None:
     cells = np.zeros(len(columns[0]), np.int64)
     for codes in columns:
         cells = np.unique(cells * (codes.max() + 2) + codes + 1, return_inverse=True)[1]
-    theirs, ours = cells[: len(train)][known], cells[len(train) :]
-    wanted, present = (np.bincount(part, minlength=cells.max() + 1) for part in (theirs, ours))
+    train_cells, row_cells = cells[: len(train)][known], cells[len(train) :]
+    wanted, present = (np.bincount(part, minlength=cells.max() + 1) for part in (train_cells, row_cells))
     if wanted[present > 0].sum() < (1 - UNWEIGHTED_SHARE) * len(train):
         return None
-    return wanted[ours] / present[ours]
+    return wanted[row_cells] / present[row_cells]

@@ -5,35 +5,57 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-MISSING = -1
+MISSING = -1  # the code of an unknown class, attribute value or group
 SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True, eq=False)
 class Categorical:
-    """A column of named values. `codes` index `names`; `MISSING` marks an empty cell."""
+    """A column of named values.
+
+    Attributes:
+        names: The possible values.
+        codes: Each row's index into `names`, or `MISSING` for an empty cell.
+    """
 
     names: tuple[str, ...]
     codes: np.ndarray
 
     @classmethod
     def of(cls, values: Sequence[str], names: Iterable[str] | None = None) -> "Categorical":
-        """Code `values`, where an empty string is missing. Names are sorted unless given."""
+        """Encode a column of strings.
+
+        Args:
+            values: One per row. An empty string is a missing value.
+            names: The possible values, in order. By default, those that occur, sorted with whole numbers first.
+        """
         names = tuple(sorted(set(values) - {""}, key=_numbers_first) if names is None else names)
         code = {"": MISSING} | {name: index for index, name in enumerate(names)}
         return cls(names, np.fromiter((code[value] for value in values), np.int32, len(values)))
 
     @property
     def known(self) -> np.ndarray:
+        """A mask of the rows that have a value."""
         return self.codes != MISSING
 
     def values(self) -> list[str]:
+        """Each row's value as a string, which is empty where it is missing."""
         return np.array([*self.names, ""], object)[self.codes].tolist()
 
     def take(self, rows: np.ndarray) -> "Categorical":
+        """The column for a subset of the rows.
+
+        Args:
+            rows: Positions, or a mask.
+        """
         return Categorical(self.names, self.codes[rows])
 
     def hide(self, rows: np.ndarray) -> "Categorical":
+        """A copy in which some rows' values are missing.
+
+        Args:
+            rows: Positions, or a mask.
+        """
         codes = self.codes.copy()
         codes[rows] = MISSING
         return Categorical(self.names, codes)
@@ -46,42 +68,82 @@ def _numbers_first(name: str) -> tuple[int, int, str]:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    ids: np.ndarray  # of str
+    """The id, class, attributes, split and cluster of each row of a data set.
+
+    Attributes:
+        ids: A string per row.
+        labels: The classes.
+        attributes: The columns that divide the classes into groups, by name.
+        splits: Each row's index into `SPLITS`.
+        clusters: A number that is equal for copies and for the rows of one subject. None if unknown.
+    """
+
+    ids: np.ndarray
     labels: Categorical
     attributes: Mapping[str, Categorical]
-    splits: np.ndarray  # indexes SPLITS
-    clusters: np.ndarray | None = None  # equal for the rows of one subject, and for copies
+    splits: np.ndarray
+    clusters: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.splits)
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names of the classes."""
         return self.labels.names
 
     @property
     def has_attribute(self) -> np.ndarray:
-        """Which rows have a value for at least one attribute."""
+        """A mask of the rows that have a value for at least one attribute."""
         return np.any([np.zeros(len(self), bool), *(a.known for a in self.attributes.values())], axis=0)
 
     def clusters_of(self, rows: np.ndarray) -> np.ndarray:
-        """Each row's cluster. Where none are known, every row is its own."""
+        """The cluster of each of some rows. If clusters are unknown, every row is its own.
+
+        Args:
+            rows: Row numbers.
+        """
         return rows if self.clusters is None else self.clusters[rows]
 
     def related(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """Which of `rows` share a cluster with one of `others`."""
+        """A mask over `rows`, of those that share a cluster with one of `others`.
+
+        Args:
+            rows: The row numbers to test.
+            others: The row numbers to compare with.
+        """
         return np.isin(self.clusters_of(rows), self.clusters_of(others))
 
     def in_split(self, name: str) -> np.ndarray:
+        """The numbers of the rows in a split.
+
+        Args:
+            name: train, val or test.
+        """
         return np.flatnonzero(self.splits == SPLITS.index(name))
 
     def take(self, rows: np.ndarray) -> "Rows":
+        """A subset of the rows.
+
+        Args:
+            rows: Positions, or a mask.
+        """
         attributes = {name: column.take(rows) for name, column in self.attributes.items()}
         clusters = None if self.clusters is None else self.clusters[rows]
         return Rows(self.ids[rows], self.labels.take(rows), attributes, self.splits[rows], clusters)
 
     def hide_labels(self, rows: np.ndarray) -> "Rows":
+        """A copy in which some rows have no class.
+
+        Args:
+            rows: Positions, or a mask.
+        """
         return replace(self, labels=self.labels.hide(rows))
 
     def hide_attributes(self, rows: np.ndarray) -> "Rows":
+        """A copy in which some rows have no value for any attribute.
+
+        Args:
+            rows: Positions, or a mask.
+        """
         return replace(self, attributes={name: column.hide(rows) for name, column in self.attributes.items()})

@@ -11,16 +11,21 @@ from embedkit.core.rows import MISSING, SPLITS, Rows
 from embedkit.core.sampling import rank_within, stream
 from embedkit.errors import require_choice
 
-SHARES = (0.6, 0.2, 0.2)
+SHARES = (0.6, 0.2, 0.2)  # of train, val and test
 # For a model that has a head and saw none of the rows. No row is needed for training.
 HELD_OUT_SHARES = (0.0, 0.6, 0.4)
 
 ROLES = ("erm", "pool", "tune", "test")
 SCHEMES = choices(Scheme)
-FREE_LUNCH_SHARE = 0.05
+FREE_LUNCH_SHARE = 0.05  # of the training rows, which the free-lunch schemes hold out as the pool
 
 
 def split_keys(values: Iterable[bytes]) -> np.ndarray:
+    """Hash values to the 64-bit keys that `make_splits` takes.
+
+    Args:
+        values: Each row's content digest or subject.
+    """
     return np.fromiter(map(xxhash.xxh3_64_intdigest, values), np.uint64)
 
 
@@ -32,15 +37,18 @@ def make_splits(
     shares: tuple[float, ...] = SHARES,
     previous: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Give each cluster a split.
+    """Assign each cluster to train, val or test.
 
     Args:
         keys: A hash of each row's content or subject.
         clusters: For each row, the number of a row of its cluster.
-        labelled: Which rows have a class. A cluster with none goes to val, where it can be asked about.
+        labelled: Which rows have a class. A cluster with none goes to val, where `annotate` can ask for labels.
         seed: Another seed gives another split.
-        shares: The chance of train, val and test.
-        previous: The split that each row had before, or `MISSING`. A cluster takes the first of its rows'.
+        shares: The probabilities of train, val and test.
+        previous: Each row's earlier split, or `MISSING`. A cluster keeps its rows' first in `SPLITS` order.
+
+    Returns:
+        Each row's index into `SPLITS`.
     """
     lowest = np.full(len(keys), np.iinfo(np.uint64).max)
     np.minimum.at(lowest, clusters[labelled], keys[labelled])
@@ -57,19 +65,31 @@ def make_splits(
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """Disjoint, sorted row numbers."""
+    """The rows of each role in a fit, as disjoint, sorted row numbers.
 
-    erm: np.ndarray  # trains the backbone, or a linear probe on a frozen one
-    pool: np.ndarray  # held out, for fitting a new last layer
-    tune: np.ndarray  # held out, for choosing among candidates
+    Attributes:
+        erm: The rows that train the backbone, or a linear probe on a frozen one.
+        pool: Held-out rows for fitting a new last layer.
+        tune: Held-out rows for choosing among candidates.
+        test: The rows for the final scores. Methods cannot read their labels.
+    """
+
+    erm: np.ndarray
+    pool: np.ndarray
+    tune: np.ndarray
     test: np.ndarray
 
     @property
     def held_out(self) -> np.ndarray:
+        """The pool and tune rows together."""
         return np.union1d(self.pool, self.tune)
 
     def roles(self, size: int) -> np.ndarray:
-        """Each row's index into `ROLES`, or -1 if it has none."""
+        """Each row's index into `ROLES`, or -1 if it has no role.
+
+        Args:
+            size: The number of rows in the data set.
+        """
         roles = np.full(size, -1, np.int8)
         for code, role in enumerate(ROLES):
             roles[getattr(self, role)] = code
@@ -77,6 +97,11 @@ class Partition:
 
     @classmethod
     def from_roles(cls, roles: np.ndarray) -> "Partition":
+        """Build a partition from each row's role.
+
+        Args:
+            roles: As the method `roles` returns them.
+        """
         return cls(*(np.flatnonzero(roles == code) for code in range(len(ROLES))))
 
 
@@ -84,6 +109,14 @@ def make_partition(rows: Rows, seed: int, scheme: str = "train") -> Partition:
     """Halve val into pool and tune, then apply the scheme. A cluster is never divided.
 
     The halving is random, except that the pool gets every class of val. Rows with no class join the pool.
+
+    Args:
+        rows: The whole data set.
+        seed: Decides the halves, and the rows that free-lunch holds out.
+        scheme: One of `SCHEMES`. +held-out adds the pool to `erm`; free-lunch takes 5% of `erm` as the pool.
+
+    Raises:
+        EmbedkitError: If the scheme is unknown.
     """
     require_choice("partition", scheme, SCHEMES)
     erm, val = rows.in_split("train"), rows.in_split("val")
@@ -104,7 +137,12 @@ def make_partition(rows: Rows, seed: int, scheme: str = "train") -> Partition:
 
 
 def with_every_class_in_pool(partition: Partition, rows: Rows) -> Partition:
-    """Move one cluster from tune to the pool for each class that only tune has, unless that empties tune."""
+    """Move one cluster from tune to the pool for each class that only tune has, unless that empties tune.
+
+    Args:
+        partition: The partition to adjust.
+        rows: The whole data set.
+    """
     labels, tune = rows.labels.codes, partition.tune
     lacking = tune[rows.labels.known[tune] & ~np.isin(labels[tune], labels[partition.pool])]
     moved = rows.related(tune, lacking[np.unique(labels[lacking], return_index=True)[1]])
@@ -114,7 +152,14 @@ def with_every_class_in_pool(partition: Partition, rows: Rows) -> Partition:
 
 
 def with_clusters_whole(partition: Partition, rows: Rows) -> Partition:
-    """Leave out the held-out rows whose cluster has trained the backbone, or begins in the other half."""
+    """Drop held-out rows so that no cluster spans `erm`, the pool and tune.
+
+    A row is dropped if its cluster has rows in `erm`, or if the cluster's first held-out row is in the other half.
+
+    Args:
+        partition: A partition that may divide clusters, such as one fixed by training.
+        rows: The whole data set.
+    """
     held_out = partition.held_out
     held_out = held_out[~rows.related(held_out, partition.erm)]
     pooled = np.isin(held_out, partition.pool)

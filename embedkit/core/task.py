@@ -1,4 +1,7 @@
-"""What a method is given, and what it gives back. Labels reach it only through `Labels`."""
+"""The interface of methods: `Method`, the `Task` that it is given, and the `Fit` that it returns.
+
+A task is made from `Features`, and labels reach a method only through `Labels`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -19,7 +22,7 @@ from embedkit.core.threads import thread_budget
 from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.validation import checked
 
-FAR_BELOW_CHANCE = 0.75
+FAR_BELOW_CHANCE = 0.75  # a candidate whose mean accuracy is under this share of chance loses to any other
 
 
 class NotApplicable(EmbedkitError):
@@ -27,9 +30,22 @@ class NotApplicable(EmbedkitError):
 
 
 class Labels:
-    """Hands out the labels that a method declared, and counts them. It holds no test labels at all."""
+    """Gives a method the labels that it declared, and counts those it reads. It holds no test labels.
+
+    Attributes:
+        class_names: The names of the classes.
+    """
+
+    class_names: tuple[str, ...]
 
     def __init__(self, rows: Rows, partition: Partition, reads: frozenset[str]) -> None:
+        """Keep a copy of the labels, without those of the test rows.
+
+        Args:
+            rows: The whole data set.
+            partition: The role of each row.
+            reads: The labels that may be read, as in `Method.reads`.
+        """
         self.class_names = rows.classes
         self._rows = rows.hide_labels(partition.test).hide_attributes(partition.test)
         self._groups = groups_of(self._rows)
@@ -38,26 +54,54 @@ class Labels:
         self._has_group = self._rows.labels.known & self._rows.has_attribute
 
     def with_class(self, rows: np.ndarray) -> np.ndarray:
-        """Those of `rows` that have a class. Asking costs no label."""
+        """Those of `rows` that have a class. This does not count as reading a label.
+
+        Args:
+            rows: Row numbers.
+        """
         return rows[self._rows.labels.known[rows]]
 
     def with_group(self, rows: np.ndarray) -> np.ndarray:
-        """Those of `rows` that have a class and an attribute. Asking costs no label."""
+        """Those of `rows` that have a class and an attribute. This does not count as reading a label.
+
+        Args:
+            rows: Row numbers.
+        """
         return rows[self._has_group[rows]]
 
     def classes(self, rows: np.ndarray) -> np.ndarray:
+        """Read the class of each row, as an index into `class_names` or `MISSING`.
+
+        Args:
+            rows: Row numbers.
+
+        Raises:
+            EmbedkitError: If the method did not declare the class labels of these rows' roles.
+        """
         self._require_declared("class", rows)
         self._count(rows, attributes=False)
         return self._rows.labels.codes[rows]
 
     def groups(self, rows: np.ndarray) -> Groups:
+        """Read the groups of some rows.
+
+        Args:
+            rows: Row numbers.
+
+        Raises:
+            EmbedkitError: If the method did not declare the class and attribute labels of these rows' roles.
+        """
         self._require_declared("class", rows)
         self._require_declared("attribute", rows)
         self._count(rows, attributes=True)
         return self._groups.take(rows)
 
     def clusters(self, rows: np.ndarray) -> np.ndarray:
-        """A number that is equal for copies and for the rows of one subject. Asking costs no label."""
+        """A number per row, equal for copies and for the rows of one subject. This does not count as reading a label.
+
+        Args:
+            rows: Row numbers.
+        """
         return self._rows.clusters_of(rows)
 
     def used(self) -> dict[str, int]:
@@ -83,56 +127,109 @@ class Labels:
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """A head, with the settings that led to it."""
+    """A head, with the settings that led to it.
+
+    Attributes:
+        head: It acts on raw features.
+        settings: Plain JSON values, which are saved with the result.
+        picked: The numbers of the rows that a selective method fitted on.
+        inferred: The numbers of the rows that the method inferred to be a minority, the most certain first.
+    """
 
     head: Head
-    settings: Mapping[str, Any] = field(default_factory=dict)  # plain JSON values
-    picked: np.ndarray | None = None  # the rows that a selective method fitted on
-    inferred: np.ndarray | None = None  # rows that the method took for a minority, clearest first
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    picked: np.ndarray | None = None
+    inferred: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """Everything that a method may use for one fit.
+
+    Attributes:
+        features: The features of all rows. They may be larger than memory, so index only the rows needed.
+        partition: The role of each row.
+        labels: The only access to labels.
+        seed: The seed behind `random`.
+        head: The model's own head. If there is one, the `erm` rows trained the backbone.
+        early_logits: Each early checkpoint's logits, as rows × classes; NaN outside the pool.
+        device: Where minibatch methods run.
+        choose_by: The criterion of `choose`: auto, worst-group, worst-class or inferred.
+        notes: Sentences that the method appends, to be shown with its result.
+    """
+
     features: Matrix
     partition: Partition
     labels: Labels
     seed: int
-    head: Head | None = None  # the model's own; if there is one, the `erm` rows trained the backbone
-    early_logits: Mapping[str, np.ndarray] = field(
-        default_factory=dict
-    )  # rows × classes; NaN outside the pool
+    head: Head | None = None
+    early_logits: Mapping[str, np.ndarray] = field(default_factory=dict)
     device: str = "cpu"
     choose_by: str = "auto"
-    notes: list[str] = field(default_factory=list)  # what the user should be told about this fit
+    notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require_choice("way of choosing", self.choose_by, choices(ChooseBy))
 
     @property
     def classes(self) -> int:
+        """The number of classes."""
         return len(self.labels.class_names)
 
     def random(self, *purpose: str | int | float) -> np.random.Generator:
+        """A random generator that depends only on the task's seed and a purpose.
+
+        Args:
+            *purpose: Words and numbers that name the use. Different purposes give independent streams.
+        """
         return stream(self.seed, *purpose)
 
     def own_head(self) -> Head:
+        """The model's own head.
+
+        Raises:
+            NotApplicable: If there is none.
+        """
         if self.head is None:
             raise NotApplicable("the cache holds no head. Extract from a `train` run or with --checkpoint.")
         return self.head
 
     def fresh_head(self) -> Head:
+        """A head of zeros."""
         return Head(np.zeros((self.classes, self.features.shape[1])), np.zeros(self.classes))
 
     def labelled(self, rows: np.ndarray, where: str, attributes: bool = False) -> np.ndarray:
-        """Those of `rows` that have the labels; `where` names them in the error if none has."""
+        """Those of `rows` that have the labels that a method needs.
+
+        Args:
+            rows: Row numbers.
+            where: What the error message calls these rows, such as "val".
+            attributes: Require an attribute as well as a class.
+
+        Raises:
+            NotApplicable: If no row has them.
+        """
         found = self.labels.with_group(rows) if attributes else self.labels.with_class(rows)
         if not len(found):
-            hint = "Name a column with --attribute and fill it" if attributes else "Label some"
+            hint = (
+                "Name a column with --attribute, and give these rows values in it"
+                if attributes
+                else "Label some rows"
+            )
             kind = "class and attribute" if attributes else "class"
             raise NotApplicable(f"no row of {where} has {kind} labels. {hint}.")
         return found
 
     def require_every_class(self, labels: np.ndarray, where: str) -> None:
+        """Check that every class occurs among some rows.
+
+        Args:
+            labels: The rows' classes.
+            where: What the error message calls these rows.
+
+        Raises:
+            NotApplicable: If a class has no row.
+        """
         absent = np.flatnonzero(np.bincount(labels, minlength=self.classes) == 0)
         if len(absent):
             names = some(repr(self.labels.class_names[index]) for index in absent)
@@ -141,15 +238,29 @@ class Task:
             )
 
     def note_absent(self, groups: Groups, where: str) -> None:
+        """Add a note that names the groups with no rows, if there are any.
+
+        Args:
+            groups: The groups of some rows.
+            where: What the note calls these rows.
+        """
         if absent := [name for name, count in zip(groups.names, groups.counts(), strict=True) if not count]:
             self.notes.append(f"{where} has no row of {some(f'[{name}]' for name in absent)}.")
 
     def choose(
         self, candidates: Sequence[Fit], rows: np.ndarray | None = None, last_wins: bool = False
     ) -> Fit:
-        """The candidate with the best worst-group accuracy on the tune rows, or on other held-out `rows`.
+        """The candidate with the best worst-group accuracy on held-out rows.
 
-        Without attribute labels the worst class decides, or the worst inferred group if that is asked for.
+        Without attribute labels the worst class decides, or the worst inferred group if `choose_by` asks for that.
+
+        Args:
+            candidates: Those that diverged are skipped. If only one is left, no labels are read.
+            rows: The row numbers to score on. By default, the tune rows.
+            last_wins: Give a tie to the last candidate instead of the first.
+
+        Raises:
+            NotApplicable: If every candidate diverged, or no row has the labels that `choose_by` needs.
         """
         candidates = _finite(candidates)
         if len(candidates) == 1:
@@ -159,7 +270,7 @@ class Task:
         rows = self.labels.with_class(rows)
         objective = self.labels._objective(rows, attributes=self.choose_by in ("auto", "worst-group"))
         groups, way = objective.groups, "worst-group" if objective.grouped_by else "worst-class"
-        self.note_absent(groups, "the part of val that chose the settings")
+        self.note_absent(groups, "the part of val used to choose the settings")
         if self.choose_by == "inferred":
             wrong = nearest_class(self.features, rows, groups.members[0]) != groups.members[0]
             groups, way = mistake_groups(groups.members[0], wrong, groups.names), "inferred"
@@ -168,12 +279,23 @@ class Task:
     def choose_among(
         self, candidates: Sequence[Fit], rows: np.ndarray, groups: Groups, way: str, last_wins: bool = False
     ) -> Fit:
-        """The candidate that does best on the worst of the `groups` of `rows`. `way` goes on record."""
+        """The candidate with the best accuracy on the worst of the given groups.
+
+        Args:
+            candidates: Those that diverged are skipped.
+            rows: The row numbers to score on.
+            groups: The groups of `rows`. Every row must be in one.
+            way: The name of the criterion, which is recorded as the setting `chosen_by`.
+            last_wins: Give a tie to the last candidate instead of the first.
+
+        Raises:
+            NotApplicable: If every candidate diverged.
+        """
         candidates = _finite(candidates)
         truth = groups.classes[groups.members.max(axis=0)]
         correct = stacked_predictions([fit.head for fit in candidates], self.features, rows) == truth
         scores = np.array([worst_group_accuracy(hits, groups) for hits in correct])
-        # Where every sound head misses a tiny group, one that is mostly wrong could win by a lucky row.
+        # If every good head scores zero on a tiny group, a head that is mostly wrong could win by one lucky row.
         scores -= correct.mean(axis=1) < FAR_BELOW_CHANCE / self.classes
         best = candidates[np.flatnonzero(scores == scores.max())[-1 if last_wins else 0]]
         return replace(best, settings={**best.settings, "chosen_by": way})
@@ -187,10 +309,20 @@ def _finite(candidates: Sequence[Fit]) -> list[Fit]:
 
 @dataclass(frozen=True)
 class Method:
-    """A way to get a head.
+    """A named way to fit a head.
 
-    `fit` is a frozen dataclass of settings that is called with a `Task`, or a plain function of one.
-    `reads` declares the labels that it fits on, as "ROLE.class" or "ROLE.attribute"; `Task.choose` needs none.
+    Attributes:
+        name: Its name on the command line and in results.
+        summary: One line for `embedkit list methods`.
+        fit: A function of a `Task`, or a frozen dataclass of settings that is called with one.
+        reads: The labels that it fits on, as "ROLE.class" or "ROLE.attribute". `Task.choose` needs none declared.
+        seeds: The seeds that it runs with by default.
+        train_only: Its head depends on neither val nor the seed, so one fit serves every fold.
+        parallel: It may run in a worker process, and divides its own work among threads.
+        gpu_flop: Estimates a fit's operations from `fit`, the partition, classes and width. None if CPU only.
+        default: `probe` runs it when no method is named.
+        preferred: It is recommended if val cannot distinguish it from the best.
+        paper_settings: Its key in a benchmark's `method_settings`.
     """
 
     name: str
@@ -199,13 +331,12 @@ class Method:
     reads: frozenset[str] = frozenset()
     seeds: tuple[int, ...] = (1, 2, 3)
     _: KW_ONLY
-    train_only: bool = False  # its head depends on neither val nor the seed, so one fit serves every fold
-    parallel: bool = False  # it may run in a worker process, and shares its own work among threads
-    # For a method that can run on a GPU: its arithmetic, from its settings, the partition, classes and width.
+    train_only: bool = False
+    parallel: bool = False
     gpu_flop: Callable[[Any, Partition, int, int], float] | None = None
-    default: bool = False  # `probe` runs it when no method is named
-    preferred: bool = False  # it is recommended where val cannot tell it from the best
-    paper_settings: str | None = None  # the key of the settings that a benchmark has for it
+    default: bool = False
+    preferred: bool = False
+    paper_settings: str | None = None
 
     def __post_init__(self) -> None:
         allowed = [f"{role}.{kind}" for role in ROLES[:-1] for kind in ("class", "attribute")]
@@ -213,6 +344,14 @@ class Method:
             require_choice("kind of label", read, allowed)
 
     def run(self, task: Task) -> Fit:
+        """Fit a head, with BLAS held to one thread if the method is `parallel`.
+
+        Args:
+            task: A task that `make_task` made for this method.
+
+        Raises:
+            NotApplicable: If the task lacks what the method needs.
+        """
         with thread_budget() if self.parallel else nullcontext():
             return self.fit(task)
 
@@ -224,11 +363,22 @@ class Method:
         return {item.name: getattr(fit, item.name) for item in declared if not item.metadata.get("fixed")}
 
     def named(self, name: str) -> "Method":
-        """This method under another name, so that two of its settings can be compared."""
+        """This method under another name, so that two of its settings can be compared.
+
+        Args:
+            name: The name to show in results.
+        """
         return replace(self, name=name)
 
     def using(self, **settings: Any) -> "Method":
-        """This method with other settings. A single value may stand for a grid of one."""
+        """This method with other settings.
+
+        Args:
+            **settings: New values by name. A single value is accepted for a grid.
+
+        Raises:
+            EmbedkitError: If a setting is unknown or its value is not allowed.
+        """
         current = self.settings
         for name in settings:
             require_choice(f"setting of {self.name}", name, current)
@@ -243,26 +393,38 @@ class Method:
 
 
 def fixed() -> Any:
-    """Marks a field of a method's settings that defines the method, so users cannot change it."""
+    """A dataclass field for a setting that defines the method, so that users cannot change it."""
     return field(kw_only=True, metadata={"fixed": True})
 
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """All that the methods work on: a cache, or arrays in memory."""
+    """Everything that methods and scoring work on, from a cache or from arrays in memory.
+
+    Attributes:
+        values: The features, as rows × width.
+        rows: Each row's labels, split and cluster.
+        head: The model's own head, if it has one.
+        early_logits: Each early checkpoint's logits, as rows × classes.
+        roles: The partition that training fixed, as `Partition.roles` gives it.
+        unreadable: How many test rows were left out as unreadable, by the name of their group or class.
+    """
 
     values: Matrix
     rows: Rows
     head: Head | None = None
     early_logits: Mapping[str, np.ndarray] = field(default_factory=dict)
-    roles: np.ndarray | None = None  # the partition fixed by training, as `Partition.roles` gives it
-    unreadable: Mapping[str, int] = field(
-        default_factory=dict
-    )  # test rows that were left out, by group or class
+    roles: np.ndarray | None = None
+    unreadable: Mapping[str, int] = field(default_factory=dict)
 
 
 def partition_of(features: Features, seed: int) -> Partition:
-    """The partition that training fixed, or else the seed's own."""
+    """The partition that training fixed, or else a random one.
+
+    Args:
+        features: The rows to partition.
+        seed: Decides the random partition.
+    """
     if features.roles is None:
         return make_partition(features.rows, seed)
     return with_clusters_whole(Partition.from_roles(features.roles), features.rows)
@@ -276,6 +438,16 @@ def make_task(
     device: str = "cpu",
     choose_by: str = "auto",
 ) -> Task:
+    """Build the task for one fit, with access to only the labels that the method declares.
+
+    Args:
+        method: The method that will be given the task.
+        features: The features and labels of all rows.
+        partition: The role of each row.
+        seed: For the method's random streams.
+        device: Where minibatch methods run.
+        choose_by: The criterion by which the method chooses among its candidates.
+    """
     labels = Labels(features.rows, partition, method.reads)
     return Task(
         features.values, partition, labels, seed, features.head, features.early_logits, device, choose_by
