@@ -1,4 +1,4 @@
-"""LaBonte's ablations. Each changes which rows play which role, and leaves the methods as they are."""
+"""The ablations of LaBonte et al. Each changes which rows play which role, and leaves the methods as they are."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -16,8 +16,17 @@ from embedkit.selection.evaluation import evaluate
 
 @dataclass(frozen=True)
 class Ablation:
-    pool: str = "held-out"  # or train: retrain on the very rows that trained the backbone
-    worst_share: float | None = None  # of the worst groups' rows in a group-balanced pool
+    """A change to the rows that a method fits and tunes on. The defaults change nothing.
+
+    Attributes:
+        pool: held-out, or train to retrain on the rows that trained the backbone.
+        worst_share: Balance the pool's groups, then keep this share of each worst group. None leaves the groups.
+        pool_share: The share of the pool to keep.
+        tune_share: The share of the tuning rows to keep.
+    """
+
+    pool: str = "held-out"
+    worst_share: float | None = None
     pool_share: float = 1.0
     tune_share: float = 1.0
 
@@ -30,7 +39,14 @@ class Ablation:
                 raise EmbedkitError(f"{name} must be above 0 and at most 1, not {share}.")
 
     def apply(self, partition: Partition, rows: Rows, seed: int, worst: Collection[str] = ()) -> Partition:
-        """`worst` names the groups that `worst_share` thins out."""
+        """The partition with this ablation applied.
+
+        Args:
+            partition: The usual roles of the rows.
+            rows: All rows of the cache.
+            seed: Decides which rows are kept.
+            worst: The names of the groups that `worst_share` subsamples.
+        """
         if self.pool == "train":
             partition = replace(partition, erm=partition.erm[:0], pool=partition.erm)
         pool = thinned(rows, partition.pool, self.pool_share, stream(seed, "pool share"))
@@ -41,7 +57,14 @@ class Ablation:
 
 
 def thinned(rows: Rows, among: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    """That share of each class's rows, and at least one. A smaller share is a subset of a larger."""
+    """Draw a share of each class's rows, and at least one. A smaller share is a subset of a larger.
+
+    Args:
+        rows: All rows of the cache.
+        among: The indices to draw from.
+        share: Above 0 and at most 1. With 1, `among` is returned as it is.
+        rng: The source of the draw.
+    """
     if share == 1:
         return among
     among = among[rows.labels.known[among]]
@@ -54,9 +77,19 @@ def thinned(rows: Rows, among: np.ndarray, share: float, rng: np.random.Generato
 def with_worst_share(
     rows: Rows, pool: np.ndarray, worst: Collection[str], share: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """A group-balanced subset of the pool, in which the worst groups are cut to `share`.
+    """A group-balanced subset of the pool, in which the worst groups are then subsampled.
 
     The other groups of the same class make up for them, so no class changes its size.
+
+    Args:
+        rows: All rows of the cache.
+        pool: The indices to draw from.
+        worst: The names of the worst groups.
+        share: How much of its balanced size each worst group keeps.
+        rng: The source of the draw.
+
+    Raises:
+        EmbedkitError: If a worst group's class has no other group, or a group has too few rows.
     """
     pool = pool[rows.labels.known[pool] & rows.has_attribute[pool]]
     groups = groups_of(rows.take(pool))
@@ -81,14 +114,21 @@ def with_worst_share(
 
 
 def worst_groups(features: Features, partition: Partition) -> tuple[str, ...]:
-    """The groups that the model's own head fails on val.
+    """The names of the groups that the model's own head fails on val.
 
     Each class's weakest group counts, if its accuracy is nearer to the worst group's than to the best's.
+
+    Args:
+        features: The cache's features, rows and head.
+        partition: Its held-out rows are scored.
+
+    Raises:
+        EmbedkitError: If there is no head, or no labelled held-out row.
     """
     if features.head is None or not features.rows.labels.known[partition.held_out].any():
         raise EmbedkitError(
             "The worst groups are those that the fine-tuned model fails on val. "
-            "Give the row a `train` table, and the data labelled val rows."
+            "The recipe's row needs a `train` table, and the data needs labelled val rows."
         )
     scores = evaluate(features.head, features, partition.held_out, partition.erm).groups
     ranked = sorted(scores, key=lambda group: group.accuracy)
@@ -100,7 +140,13 @@ def worst_groups(features: Features, partition: Partition) -> tuple[str, ...]:
 
 
 def share_in(rows: Rows, among: np.ndarray, names: Collection[str]) -> float | None:
-    """Of those of `among` whose group is known, the share that is in one of the named groups."""
+    """The share of rows that are in one of the named groups. None if no row's group is known.
+
+    Args:
+        rows: All rows of the cache.
+        among: The indices to count. Those of an unknown group are left out.
+        names: The groups' names.
+    """
     groups = groups_of(rows.take(among))
     members = groups.members[:, (groups.members != MISSING).any(axis=0)]
     named = np.flatnonzero(np.isin(groups.names, list(names)))

@@ -25,16 +25,29 @@ from embedkit.papers.recipes import Recipe
 
 
 def slug(text: str) -> str:
-    """A short name that any file system takes."""
+    """A short name that any file system takes.
+
+    Args:
+        text: Any name. Only the end of a long one is kept.
+    """
     return re.sub(r"[^\w+]+", "-", text).strip("-")[-48:] or "data"
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    name: str  # a benchmark's own only if the groups are the paper's
+    """A benchmark or the user's data. Its files are read only when they are needed.
+
+    Attributes:
+        name: Its name in options and paths. It is a benchmark's own name only if the groups are the paper's.
+        data: How to read it.
+        benchmark: Its entry in the catalog. None for the user's own data.
+        folder: Where a benchmark's files should be.
+    """
+
+    name: str
     data: Data
     benchmark: Benchmark | None = None
-    folder: Path | None = None  # a benchmark's
+    folder: Path | None = None
 
     @property
     def standard(self) -> Benchmark | None:
@@ -43,22 +56,27 @@ class Dataset:
 
     @property
     def title(self) -> str:
+        """Its name in tables and messages."""
         return self.standard.title if self.standard else self.name
 
     @property
     def present(self) -> bool:
+        """False for a benchmark whose folder is missing or empty."""
         return self.folder is None or (self.folder.is_dir() and any(self.folder.iterdir()))
 
     @cached_property
     def manifest(self) -> Manifest:
+        """The data, read on first use."""
         return read_manifest(self.data)
 
     @property
     def kind(self) -> InputKind:
+        """The kind of its inputs, which is known for an absent benchmark too."""
         return KINDS[self.benchmark.kind] if self.benchmark else self.manifest.require_inputs()
 
     @property
     def size(self) -> int:
+        """The number of rows. For an absent benchmark, the catalog's count."""
         return self.benchmark.rows if self.benchmark and not self.present else len(self.manifest)
 
     @cached_property
@@ -67,12 +85,13 @@ class Dataset:
 
     @cached_property
     def rows(self) -> Rows:
+        """Its rows, with a generated split if the data has none."""
         manifest = self.manifest
         return manifest.rows if manifest.split_seed is None else placed(manifest, self._digests[0])
 
     @cached_property
     def training_digest(self) -> str:
-        """Of all that a training and its history depend on, which is everything outside test."""
+        """A digest of the data that a training and its history depend on, which is everything outside test."""
         digests, rows = self._digests[0], self.rows
         kept = np.flatnonzero(rows.splits != SPLITS.index("test"))
         columns = {"": rows.labels, **rows.attributes}
@@ -82,7 +101,11 @@ class Dataset:
         return fingerprint(arrays_digest(arrays), arrays_digest(codes), names)
 
     def require_usable(self) -> None:
-        """Find now what would fail every job."""
+        """Check in advance for faults that would fail every job.
+
+        Raises:
+            EmbedkitError: If there are too few classes, an input is unreadable, or test rows occur outside test too.
+        """
         self.manifest.require_classes()
         digests, unreadable = self._digests
         if unreadable:
@@ -91,6 +114,7 @@ class Dataset:
 
     @property
     def how_to_get(self) -> str:
+        """The message that says how to get an absent benchmark."""
         assert self.benchmark
         name = self.benchmark.name
         return (
@@ -102,7 +126,18 @@ class Dataset:
 def find_datasets(
     recipe: Recipe, sources: Any, reading: Data, only: Sequence[str], folder: Path
 ) -> list[Dataset]:
-    """The datasets in `sources`, or else the recipe's benchmarks under `folder`. `reading` says how to read them."""
+    """The datasets to run a recipe on.
+
+    Args:
+        recipe: Its benchmarks are taken if there are no sources.
+        sources: One or several manifests, tables, BENCHMARK:DIR or `Data`.
+        reading: The options for reading a source that is not a `Data` itself.
+        only: The names of the datasets to keep. Empty for all.
+        folder: The folder that holds the downloaded benchmarks.
+
+    Raises:
+        EmbedkitError: If there is no dataset, two have the same name, or a name in `only` is unknown.
+    """
     sources = sources if isinstance(sources, list | tuple) else [sources]
     for name in () if sources else only:
         require_choice("benchmark", name, BENCHMARKS)
@@ -119,7 +154,7 @@ def find_datasets(
     if not names:
         raise EmbedkitError(f"{recipe.name} names no `datasets`. Give it some with --data.")
     if len(set(names)) < len(names):
-        raise EmbedkitError(f"Two datasets go by the name {max(names, key=names.count)}. Run them apart.")
+        raise EmbedkitError(f"Two datasets have the name {max(names, key=names.count)}. Run them separately.")
     for name in only if sources else ():
         require_choice("dataset", name, names)
     return [dataset for dataset in datasets if not (sources and only) or dataset.name in only]

@@ -25,7 +25,14 @@ RESULT_BYTES = 30_000
 
 
 def describe_plan(plan: Plan, folder: Path) -> dict[str, Any]:
-    """Plain values. A size that the catalog does not know is None, and is left out of the totals."""
+    """A plan's jobs and downloads with their sizes in bytes, as plain values.
+
+    A size that the catalog does not know is None, and is left out of the totals.
+
+    Args:
+        plan: What would run.
+        folder: The jobs' folder, in which finished jobs are looked for.
+    """
     jobs = [job for model, probes in plan.jobs() for job in _jobs(model, probes, folder)]
     downloads = [*_datasets(plan), *_weights(plan)]
     return {
@@ -85,8 +92,13 @@ def _weights(plan: Plan) -> Iterator[dict[str, Any]]:
             }
 
 
-def dry_run_view(describe_plan: Mapping[str, Any]) -> RenderableType:
-    jobs, downloads = describe_plan["jobs"], describe_plan["downloads"]
+def dry_run_view(description: Mapping[str, Any]) -> RenderableType:
+    """The jobs, downloads and totals, as tables for the terminal.
+
+    Args:
+        description: What `describe_plan` returned.
+    """
+    jobs, downloads = description["jobs"], description["downloads"]
     parts: list[RenderableType] = []
     if jobs:
         parts.append(table(["dataset", "model", "job", "on disk", "disk"], _job_lines(jobs), left=4))
@@ -96,11 +108,11 @@ def dry_run_view(describe_plan: Mapping[str, Any]) -> RenderableType:
     verbs = ", ".join(f"{count} {verb}" for verb, count in Counter(job["verb"] for job in jobs).items())
     found = sum(job["found"] for job in jobs)
     lines_below = [
-        f"{describe_plan['recipe']}: {len(jobs)} jobs"
+        f"{description['recipe']}: {len(jobs)} jobs"
         + f" ({verbs}), {found} of them on disk" * bool(jobs)
         + ".",
-        f"Disk needed: about {decimal(describe_plan['job_bytes'])} for the jobs and "
-        f"{decimal(describe_plan['download_bytes'])} of downloads. Unpacked archives take as much again.",
+        f"Disk needed: about {decimal(description['job_bytes'])} for the jobs and "
+        f"{decimal(description['download_bytes'])} of downloads. Unpacking an archive needs its size again.",
     ]
     if any(item["bytes"] is None for item in (*jobs, *downloads)):
         lines_below.append("Sizes marked ? are not known, and not counted.")

@@ -1,4 +1,4 @@
-"""A recipe's figures beside the published ones."""
+"""Collecting the outcomes of a recipe's jobs into tables, beside the published figures."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,66 +21,108 @@ from embedkit.papers.recipes import METRICS, Line, Published, Recipe
 
 @dataclass(frozen=True)
 class Figure:
-    """One cell. Accuracies and shares are in percent, as the papers print them."""
+    """One cell of a table. Accuracies and shares are in percent, as the papers print them.
 
-    values: tuple[float, ...] = ()  # one for each seed that ran
+    Attributes:
+        values: One for each seed that ran.
+        published: The paper's figure, if it has one.
+    """
+
+    values: tuple[float, ...] = ()
     published: Published | None = None
 
     @property
     def mean(self) -> float | None:
+        """The mean over the seeds. None if none ran."""
         return fmean(self.values) if self.values else None
 
     @property
     def deviation(self) -> float | None:
+        """The sample standard deviation over the seeds. None with fewer than two."""
         return stdev(self.values) if len(self.values) > 1 else None
 
     @property
     def difference(self) -> float | None:
+        """The mean minus the published mean. None if either is missing."""
         return fmean(self.values) - self.published.mean if self.values and self.published else None
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One line of a table."""
+    """One line of a table.
+
+    Attributes:
+        name: The name of the recipe's row, or of a group.
+        figures: Its cells, by metric.
+        x: The value of the sweep, or the epoch in a history. None if there is neither.
+        seeds: The seeds that ran.
+        quoted: The paper took the published figures from other work.
+        series: Decides its colour in a scatter plot.
+        family: Decides its marker in a scatter plot.
+        parameters: The backbone's number of parameters, if the catalog knows it.
+    """
 
     name: str
-    figures: Mapping[str, Figure]  # by metric
-    x: float | None = None  # the value of the sweep
-    seeds: tuple[int, ...] = ()  # those that ran
+    figures: Mapping[str, Figure]
+    x: float | None = None
+    seeds: tuple[int, ...] = ()
     quoted: bool = False
     series: str = ""
     family: str = ""
-    parameters: int | None = None  # of the backbone
+    parameters: int | None = None
 
 
 @dataclass(frozen=True)
 class Block:
-    """The table of one dataset."""
+    """The table of one dataset.
+
+    Attributes:
+        dataset: The dataset's title.
+        entries: The table's lines.
+        star: The sweep's value at which the worst groups are as common as in train. Plots mark it with a star.
+    """
 
     dataset: str
     entries: tuple[Entry, ...]
-    star: float | None = None  # the sweep's value at which the worst groups are as common as in train
+    star: float | None = None
 
     @property
     def ran(self) -> bool:
+        """Whether anything was computed for this dataset."""
         return any(entry.seeds or any(f.values for f in entry.figures.values()) for entry in self.entries)
 
     @property
     def has_published(self) -> bool:
+        """Whether any cell has a published figure."""
         return any(figure.published for entry in self.entries for figure in entry.figures.values())
 
 
 @dataclass(frozen=True)
 class Reproduction:
+    """The outcome of `reproduce`.
+
+    Attributes:
+        recipe: The recipe that ran.
+        blocks: A table for each dataset.
+        notes: Remarks to print under the tables.
+        failures: Why some cells that were asked for are empty.
+        files: The tables and plots that were written.
+    """
+
     recipe: Recipe
     blocks: tuple[Block, ...]
     notes: tuple[str, ...] = ()
-    failures: tuple[str, ...] = ()  # why some cells that were asked for are empty
+    failures: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
 
 
 def gather(plan: Plan, done: Done) -> Reproduction:
-    """A benchmark that was left out keeps its place, with the published figures alone."""
+    """Build a recipe's tables. A benchmark that was left out keeps its table, with the published figures alone.
+
+    Args:
+        plan: What was to run.
+        done: What the jobs produced.
+    """
     recipe, ran = plan.recipe, {dataset.name: dataset for dataset in plan.datasets}
     names = dict.fromkeys([*(recipe.datasets if set(ran) & set(recipe.datasets) else ()), *ran])
     blocks = []
@@ -113,7 +155,7 @@ def _entries(recipe: Recipe, dataset: str, cells: Sequence[Cell], done: Done) ->
     if "share_of_gain" in recipe.metrics:
         means = [fmean(_values(found, "worst_group_accuracy")) if found else None for _, found in by_line]
         entries = _with_gains(entries, means, recipe.baseline)
-    # Other papers' rows say nothing about data that they were never run on.
+    # Rows that only quote another paper are dropped for data that the paper did not use.
     return tuple(
         entry
         for entry, line in zip(entries, recipe.lines, strict=True)
@@ -220,7 +262,7 @@ def _composition(dataset: Dataset) -> Iterator[tuple[str, dict[str, float]]]:
 
 
 def _changes(plan: Plan) -> Iterator[str]:
-    """Whatever makes these figures other than the recipe's own."""
+    """Notes on whatever differs from the recipe's own settings and data."""
     choices = plan.choices
     options = choices.only(Optimization) | choices.only(ModelOptions) | {"precision": choices.precision}
     given = [f"{name} = {value}" for name, value in options.items() if value not in (None, "auto")]
@@ -232,14 +274,14 @@ def _changes(plan: Plan) -> Iterator[str]:
         if dataset.benchmark and not dataset.data.check_counts:
             yield f"{dataset.title}: the counts were not checked, so this may not be the whole benchmark."
         if not dataset.benchmark and plan.cells:
-            yield f"{dataset.title} is no benchmark: training and methods start from embedkit's defaults."
+            yield f"{dataset.title} is not a benchmark: training and methods start from embedkit's defaults."
 
 
 def _job_notes(plan: Plan, done: Done) -> Iterator[str]:
     seeds: dict[tuple[str, tuple[str, ...]], set[int]] = defaultdict(set)
     for cell, outcome in _finished(plan.cells, done):
         dataset = cell.model.dataset
-        if not cell.line.row.ablation:  # which starves a method on purpose, so its complaints are no news
+        if not cell.line.row.ablation:  # an ablation withholds rows on purpose, so its warnings are expected
             yield from (f"{dataset.title}: {note}" for note in outcome.notes)
         if outcome.worst and not dataset.standard:
             seeds[dataset.title, outcome.worst].add(cell.seed)

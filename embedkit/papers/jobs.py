@@ -1,4 +1,4 @@
-"""Running a plan's jobs. What is finished, with the same inputs, is left alone."""
+"""Running a plan's jobs. A finished job is reused if its inputs have not changed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -31,20 +31,40 @@ from embedkit.store.run import Run, is_run, open_run
 
 @dataclass(frozen=True)
 class Outcome:
-    figures: dict[str, float | None]  # by metric; accuracies and shares are fractions
-    worst: tuple[str, ...]  # the worst groups, if the recipe needs them
+    """What one probe found.
+
+    Attributes:
+        figures: The values by metric. Accuracies and shares are fractions.
+        worst: The names of the worst groups, if the recipe needs them.
+        notes: The caveats and notes of its results.
+    """
+
+    figures: dict[str, float | None]
+    worst: tuple[str, ...]
     notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Done:
-    runs: dict[str, Run] = field(default_factory=dict)  # by the model's key
-    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by the probe's key
+    """What a plan's jobs have produced.
+
+    Attributes:
+        runs: The finished trainings, by the model's key.
+        outcomes: The finished probes, by the probe's key.
+        failures: A message for each job that failed.
+    """
+
+    runs: dict[str, Run] = field(default_factory=dict)
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
     @contextmanager
     def attempt(self, what: str) -> Iterator[None]:
-        """One job that fails should not cost the others their night on the machine."""
+        """Log and record an `EmbedkitError` instead of raising it, so that one failed job does not stop the others.
+
+        Args:
+            what: The job's name, for the message.
+        """
         try:
             yield
         except EmbedkitError as error:
@@ -53,11 +73,22 @@ class Done:
 
 
 def finished_run(folder: Path) -> Run | None:
+    """The training run in a folder. None if there is none or it is unfinished.
+
+    Args:
+        folder: The folder, which need not exist.
+    """
     return run if is_run(folder) and (run := open_run(folder)).finished else None
 
 
 def run_jobs(plan: Plan, folder: Path, ray: str | None = None) -> Done:
-    """Run each model with its probes: one after another, or side by side on Ray's workers."""
+    """Run each model with its probes, and return what they produced.
+
+    Args:
+        plan: What to run.
+        folder: Where the runs, caches and results are kept.
+        ray: Ray's address, to run the models in parallel. None runs them one after another in this process.
+    """
     jobs, done = plan.jobs(), Done()
     calls = [(f"{number}/{len(jobs)}", *job, plan, folder) for number, job in enumerate(jobs, 1)]
     with ray_workers(ray, plan.choices.device) if ray else nullcontext() as workers:
@@ -81,6 +112,7 @@ def _run_model(place: str, model: Model, probes: list[Probe], plan: Plan, folder
 
 
 def _prepare(model: Model, wants_cache: bool, plan: Plan, folder: Path, done: Done) -> Cache | None:
+    """Train the model if it is to be fine-tuned, and extract its features if a probe needs them."""
     data, spec, choices = model.dataset.data, model.spec, plan.choices
     backbone: str | Path = spec.name
     features = spec.only(FeatureOptions)
@@ -122,6 +154,7 @@ def _outcome(job: Probe, cache: Cache, plan: Plan, folder: Path) -> Outcome:
 
 
 def _results(job: Probe, cache: Cache, partition: Partition, folder: Path, device: str) -> Results:
+    """The stored results if they come from the same request, or else those of a new probe."""
     roles = partition.roles(len(cache.about.rows))
     request = fingerprint(
         job.key, cache.identity, cache.checksum, roles.tobytes().hex(), embedkit.__version__

@@ -1,4 +1,7 @@
-"""What a recipe looks up: a method's settings on a benchmark, and a backbone's sizes and other weights."""
+"""Expanding a recipe into jobs: which models to train and extract, and which methods to run on each.
+
+It also looks up the papers' backbones, with their sizes and alternative weights.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -25,20 +28,19 @@ _V2 = {
     for entry in MEHTA
     if entry.table <= 2 and entry.row not in ("ResNet-18", "ResNet-34")
 }
-
 _KNOWN |= {newer: _KNOWN[name] for name, newer in _V2.items()}
 # The width, and the bytes of the weights in float32.
 _SIZES = {name: (entry.width, entry.size) for name, entry in _KNOWN.items()}
 _SIZES["hf:google-bert/bert-base-uncased"] = 768, 440_000_000
 
 
-def usual_backbone(kind: str | None) -> str:
-    """LaBonte et al.'s model for pictures or for texts."""
+def _usual_backbone(kind: str | None) -> str:
+    """The model that LaBonte et al. use for pictures or for texts."""
     return next(benchmark.backbone for benchmark in BENCHMARKS.values() if benchmark.kind == kind)
 
 
-def with_weights(name: str, weights: str) -> tuple[str, Options]:
-    """A torchvision backbone's V2 weights or timm twin where it has one, with the preprocessing to ask for."""
+def _with_weights(name: str, weights: str) -> tuple[str, Options]:
+    """A torchvision backbone's V2 weights or timm copy where it has one, with the preprocessing to ask for."""
     entry = _KNOWN.get(name)
     if weights == "timm" and entry and entry.twin and entry.name == name:
         return entry.twin, entry.preprocessing
@@ -46,10 +48,20 @@ def with_weights(name: str, weights: str) -> tuple[str, Options]:
 
 
 def known_backbone(name: str) -> PaperBackbone | None:
+    """The catalog's entry for a backbone of Mehta et al. None for any other.
+
+    Args:
+        name: The backbone's name, which may be that of its V2 weights or of its timm copy.
+    """
     return _KNOWN.get(name)
 
 
 def width_and_bytes(name: str) -> tuple[int, int] | None:
+    """The width of a backbone's features, and the bytes of its weights in float32. None if they are unknown.
+
+    Args:
+        name: The backbone's full name.
+    """
     return _SIZES.get(name)
 
 
@@ -70,6 +82,7 @@ class Overrides(Compute, ModelOptions, Optimization):
     backbones: Sequence[str] = ()
     seeds: Sequence[int] = ()
     weights: Literal["v1", "v2", "timm"] = "v1"
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,7 +92,14 @@ class Overrides(Compute, ModelOptions, Optimization):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """An extraction, and the training before it if there is one."""
+    """An extraction, and the training before it if there is one.
+
+    Attributes:
+        dataset: The data that it runs on.
+        spec: The backbone and its preprocessing.
+        training: How it is fine-tuned. None leaves it frozen.
+        precision: As the user asked for it.
+    """
 
     dataset: Dataset
     spec: BackboneSpec
@@ -88,18 +108,23 @@ class Model:
 
     @cached_property
     def key(self) -> str:
+        """A digest of the dataset's name and the settings, which identifies the job."""
         settings = (asdict(self.spec), self.training and asdict(self.training), self.precision)
         return fingerprint(self.dataset.name, settings)
 
     @property
     def title(self) -> str:
+        """A description for logs and dry runs."""
         if (training := self.training) is None:
             return f"{self.spec.name}, frozen"
         return f"{self.spec.name} on {training.partition}, balance {training.balance}, seed {training.seed}"
 
     @cached_property
     def stem(self) -> Path:
-        """Under the jobs' folder. A cache mends itself when its inputs change; a run needs a new name."""
+        """Its path under the jobs' folder, without a suffix.
+
+        A cache is updated in place when its inputs change. A run is not, so its name depends on the inputs too.
+        """
         if (training := self.training) is None:
             return Path(self.dataset.name, f"{slug(self.spec.name)}-{self.key[:8]}")
         files = [Path(self.spec.name).expanduser(), *self.spec.files]
@@ -109,11 +134,21 @@ class Model:
 
     @property
     def cache(self) -> Path:
+        """The path of its cache, under the jobs' folder."""
         return self.stem.with_name(f"{self.stem.name}.h5")
 
 
 @dataclass(frozen=True, eq=False)
 class Probe:
+    """One run of a method on a model's cache.
+
+    Attributes:
+        model: Whose features it uses.
+        method: The method, with its settings applied.
+        ablation: The change to the rows that it fits and tunes on.
+        seed: The seed of the method and the ablation.
+    """
+
     model: Model
     method: Method
     ablation: Ablation
@@ -121,28 +156,46 @@ class Probe:
 
     @cached_property
     def key(self) -> str:
+        """A digest of the model, method, ablation and seed, which identifies the job."""
         return fingerprint(
             self.model.key, self.method.name, self.method.settings, asdict(self.ablation), self.seed
         )
 
     @property
     def folder(self) -> Path:
+        """The path of its results, under the jobs' folder."""
         stem = self.model.stem
         return stem.with_name(f"{stem.name}-results") / f"{self.method.name}-seed{self.seed}-{self.key[:8]}"
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One seed of one line on one dataset."""
+    """One seed of one line on one dataset.
+
+    Attributes:
+        line: The line of the recipe's table.
+        seed: The seed of the training and the probe.
+        model: The model that it needs.
+        probe: The method to run. None where only the training's history is wanted.
+    """
 
     line: Line
     seed: int
     model: Model
-    probe: Probe | None  # None where only the training's history is wanted
+    probe: Probe | None
 
 
 @dataclass(frozen=True)
 class Plan:
+    """All that one call of `reproduce` is to compute.
+
+    Attributes:
+        recipe: The table or figure to make.
+        datasets: The data to run it on.
+        choices: What the user changed about the recipe.
+        cells: One for each dataset, seed and line that runs. Several may share a job.
+    """
+
     recipe: Recipe
     datasets: Sequence[Dataset]
     choices: Overrides
@@ -159,6 +212,16 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, datasets: Sequence[Dataset], choices: Overrides) -> Plan:
+    """Expand a recipe into a cell for each dataset, seed and line.
+
+    Args:
+        recipe: The table or figure to make.
+        datasets: The data to run it on.
+        choices: What the user changes about the recipe.
+
+    Raises:
+        EmbedkitError: If a row's settings are invalid, or a chosen row or backbone matches nothing.
+    """
     runnable = [line for line in recipe.lines if line.row.method or recipe.kind == "history"]
     for name in choices.rows:
         require_choice("row to run", name, dict.fromkeys(line.row.name for line in runnable))
@@ -167,10 +230,10 @@ def make_plan(recipe: Recipe, datasets: Sequence[Dataset], choices: Overrides) -
     mixed, cells = bool(lines) and len({dataset.kind for dataset in datasets}) > 1, []
     for dataset in datasets:
         # In a run over pictures and texts, each takes the options that suit it.
-        unsuited = [
+        inapplicable = [
             name for kind in KINDS.values() if mixed and kind is not dataset.kind for name in kind.options
         ]
-        suited = replace(choices, **dict.fromkeys(unsuited))  # type: ignore[arg-type]
+        applicable = replace(choices, **dict.fromkeys(inapplicable))  # type: ignore[arg-type]
         for seed in dict.fromkeys(choices.seeds or recipe.seeds):
             for line in lines:
                 row = line.row
@@ -178,7 +241,7 @@ def make_plan(recipe: Recipe, datasets: Sequence[Dataset], choices: Overrides) -
                     continue
                 with located(f"{recipe.name}, row {row.name!r}"):
                     own = by_row.get(row.name) or row.backbone
-                    model = _model(row, dataset, seed, own, by_dataset.get(dataset.name), suited)
+                    model = _model(row, dataset, seed, own, by_dataset.get(dataset.name), applicable)
                     cells.append(
                         Cell(
                             line, seed, model, _probe(row, model, seed) if recipe.kind == "methods" else None
@@ -217,8 +280,8 @@ def _model(
 ) -> Model:
     """Settings come from the benchmark, then from the row, then from the user; the later wins."""
     benchmark = dataset.benchmark
-    usual = benchmark.backbone if benchmark else usual_backbone(dataset.kind.name)
-    name, options = with_weights(own or chosen or usual, choices.weights)
+    usual = benchmark.backbone if benchmark else _usual_backbone(dataset.kind.name)
+    name, options = _with_weights(own or chosen or usual, choices.weights)
     options = {**options, **(benchmark.preprocessing if benchmark and not row.backbone else {})}
     for changes in (checked(FeatureOptions, row.preprocessing, "key"), given(choices.only(ModelOptions))):
         if "image_size" in changes:

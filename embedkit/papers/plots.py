@@ -23,7 +23,7 @@ MARKERS = "o^sDvPX"
 DASHES = ("--", ":", "-.")
 GREY = "#444444"
 STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # a dollar sign in a name is only that
+    "text.parse_math": False,  # a dollar sign in a name does not start a formula
     "text.usetex": False,
     "font.size": 9,
     "axes.titlesize": 10,
@@ -39,6 +39,12 @@ Legend = dict[str, Any]  # a handle for each label
 
 
 def write_plots(reproduction: Reproduction, stem: Path) -> list[Path]:
+    """Write each of the recipe's plots as PNG and PDF, and return the paths.
+
+    Args:
+        reproduction: The figures to draw.
+        stem: The path without a suffix. Several plots are numbered.
+    """
     plots, paths = reproduction.recipe.plots, []
     for number, plot in enumerate(plots, 1):
         import matplotlib
@@ -54,7 +60,12 @@ def write_plots(reproduction: Reproduction, stem: Path) -> list[Path]:
 
 
 def draw(reproduction: Reproduction, plot: Plot) -> "Figure":
-    """A figure with no pyplot behind it, so it needs no display and leaves the user's backend alone."""
+    """Draw one plot as a Matplotlib figure. It avoids pyplot, so it needs no display and changes no backend.
+
+    Args:
+        reproduction: The figures to draw.
+        plot: The kind of plot, and what it shows.
+    """
     from matplotlib.figure import Figure
 
     blocks = [block for block in reproduction.blocks if block.ran] or list(reproduction.blocks)
@@ -89,11 +100,11 @@ def _ours(entries: Sequence[Entry], metric: str, part: str = "mean") -> np.ndarr
     return np.array([getattr(entry.figures[metric], part) for entry in entries], float)
 
 
-def _theirs(entries: Sequence[Entry], metric: str, part: str = "mean") -> np.ndarray:
+def _published(entries: Sequence[Entry], metric: str, part: str = "mean") -> np.ndarray:
     return np.array([getattr(entry.figures[metric].published, part, None) for entry in entries], float)
 
 
-def _key(**style: Any) -> Any:
+def _legend_handle(**style: Any) -> Any:
     from matplotlib.lines import Line2D
 
     return Line2D([], [], **{"color": GREY, "linestyle": "none", **style})
@@ -101,12 +112,12 @@ def _key(**style: Any) -> Any:
 
 def _bars(axes: "Axes", plot: Plot, entries: Sequence[Entry]) -> Legend:
     ours, spread = _ours(entries, plot.metric), np.nan_to_num(_ours(entries, plot.metric, "deviation"))
-    theirs = _theirs(entries, plot.metric)
+    theirs = _published(entries, plot.metric)
     both = np.isfinite(theirs).any()
     places, thickness = np.arange(len(entries)), 0.38 if both else 0.62
     sets = [("embedkit", ours, spread, -thickness / 2 * both, {"color": COLOURS[0]})]
     if both:
-        spread = np.nan_to_num(_theirs(entries, plot.metric, "deviation"))
+        spread = np.nan_to_num(_published(entries, plot.metric, "deviation"))
         sets.append(("published", theirs, spread, thickness / 2, {"color": "white", "edgecolor": GREY}))
     legend: Legend = {}
     for name, values, errors, shift, style in sets:
@@ -134,7 +145,7 @@ def _lines(axes: "Axes", plot: Plot, entries: Sequence[Entry], recipe: Recipe, b
         if len(names) <= 2:  # more bands would hide the lines
             spread = _ours(points, plot.metric, "deviation")
             axes.fill_between(x, y - spread, y + spread, color=colour, alpha=0.15, linewidth=0)
-        if np.isfinite(theirs := _theirs(points, plot.metric)).any():
+        if np.isfinite(theirs := _published(points, plot.metric)).any():
             (legend[f"{name}, published"],) = axes.plot(x, theirs, "--", mfc="white", lw=1, **style)
         if block.star is not None and x[0] <= block.star <= x[-1] and np.isfinite(y).all():
             star: dict[str, Any] = {"marker": "*", "markersize": 13, "color": COLOURS[4], "mec": GREY}
@@ -161,7 +172,7 @@ def _lines(axes: "Axes", plot: Plot, entries: Sequence[Entry], recipe: Recipe, b
 
 def _scatter(axes: "Axes", plot: Plot, entries: Sequence[Entry]) -> Legend:
     ours = np.column_stack([_ours(entries, plot.against), _ours(entries, plot.metric)])
-    theirs = np.column_stack([_theirs(entries, plot.against), _theirs(entries, plot.metric)])
+    theirs = np.column_stack([_published(entries, plot.against), _published(entries, plot.metric)])
     ran, printed = np.isfinite(ours).all(axis=1), np.isfinite(theirs).all(axis=1)
     drawn, places = np.flatnonzero(ran | printed).tolist(), np.where(ran[:, None], ours, theirs)
     colours = dict(zip(dict.fromkeys(entries[at].series for at in drawn), cycle(COLOURS)))
@@ -178,13 +189,15 @@ def _scatter(axes: "Axes", plot: Plot, entries: Sequence[Entry]) -> Legend:
     axes.set(xlabel=_label(plot.against), ylabel=_label(plot.metric))
     axes.margins(0.12)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
-    legend = {name: _key(linestyle="-", linewidth=6, color=c) for name, c in colours.items() if name}
-    legend |= {name: _key(marker=marker) for name, marker in markers.items() if name}
+    legend = {
+        name: _legend_handle(linestyle="-", linewidth=6, color=c) for name, c in colours.items() if name
+    }
+    legend |= {name: _legend_handle(marker=marker) for name, marker in markers.items() if name}
     if max(axes.get_xlim()[0], axes.get_ylim()[0]) < min(axes.get_xlim()[1], axes.get_ylim()[1]):
         legend["equal on both axes"] = axes.axline((0, 0), slope=1, color=GREY, linestyle=":", linewidth=1)
     if len({entries[at].parameters for at in drawn} - {None}) > 1:
-        legend["larger: more parameters"] = _key(marker="o", markersize=11, color="#bbbbbb")
-    return legend | ({"hollow: published": _key(marker="o", mfc="white")} if printed.any() else {})
+        legend["larger: more parameters"] = _legend_handle(marker="o", markersize=11, color="#bbbbbb")
+    return legend | ({"hollow: published": _legend_handle(marker="o", mfc="white")} if printed.any() else {})
 
 
 def _name_point(axes: "Axes", name: str, place: np.ndarray, others: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""What the columns of a recipe's table can show."""
+"""Reading and checking recipes: TOML files that each describe one table or figure, with its rows and metrics."""
 
 import re
 import tomllib
@@ -23,8 +23,15 @@ INHERITED = ("datasets", "seeds", "metrics", "baseline", "sweep_label", "decimal
 
 @dataclass(frozen=True)
 class Metric:
+    """What a column of a table shows.
+
+    Attributes:
+        title: The column's heading.
+        counts: Whether it counts rows or labels. All other metrics are in percent.
+    """
+
     title: str
-    counts: bool = False  # rows or labels; all others are in percent
+    counts: bool = False
 
 
 METRICS = {
@@ -57,27 +64,54 @@ ABLATIONS = tuple(item.name for item in fields(Ablation))
 
 @dataclass(frozen=True)
 class Published:
+    """A figure from a paper.
+
+    Attributes:
+        mean: Its value.
+        deviation: The number after the ±, if there is one.
+        text: The figure as printed, so that no precision is invented.
+    """
+
     mean: float
     deviation: float | None = None
-    text: str = ""  # as printed, so that no precision is invented
+    text: str = ""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One `[[rows]]` table of a recipe.
+
+    Attributes:
+        name: Its label in tables and plots.
+        method: The method to run. With None, no method runs.
+        settings: Changes to the method's settings.
+        settings_for: Such changes for one benchmark or kind of input, by its name.
+        train: Options for fine-tuning first. With None, the backbone stays frozen.
+        backbone: The row's own model. None for the dataset's usual one.
+        preprocessing: Options of the backbone, such as image_size.
+        ablation: The fields of an `Ablation`.
+        sweep: One setting or ablation with its values, each of which gets a line.
+        reference: Show only this metric, in the column of worst_group_share.
+        published: The paper's figures: each metric for each dataset. With a sweep, a list for each value.
+        quoted: The paper took those figures from other work.
+        series: Decides its colour in a scatter plot.
+        family: Decides its marker in a scatter plot.
+    """
+
     name: str
-    method: str | None = None  # None: nothing runs
+    method: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    settings_for: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by benchmark or input
-    train: Mapping[str, Any] | None = None  # None: the backbone stays frozen
+    settings_for: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    train: Mapping[str, Any] | None = None
     backbone: str | None = None
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     ablation: Mapping[str, Any] = field(default_factory=dict)
     sweep: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    reference: str | None = None  # shows only this metric, in the column of worst_group_share
+    reference: str | None = None
     published: tuple[Any, ...] = ()
-    quoted: bool = False  # the paper took the published figures from another
-    series: str = ""  # a scatter plot's colour
-    family: str = ""  # a scatter plot's marker
+    quoted: bool = False
+    series: str = ""
+    family: str = ""
 
     def __post_init__(self) -> None:
         for settings in (self.settings, *self.settings_for.values()) if self.method else ():
@@ -93,19 +127,36 @@ class Row:
 
 @dataclass(frozen=True)
 class Line:
-    """A line of the table: a row, at one value of its sweep."""
+    """A line of the table: a row, at one value of its sweep.
+
+    Attributes:
+        row: The row, with that value set.
+        x: That value, in percent for an ablation. None without a sweep.
+        published: The paper's figures, by dataset and metric.
+    """
 
     row: Row
     x: float | None
-    published: Mapping[tuple[str, str], Published]  # by dataset and metric
+    published: Mapping[tuple[str, str], Published]
 
 
 @dataclass(frozen=True)
 class Plot:
+    """One `[[plots]]` table of a recipe.
+
+    Attributes:
+        kind: bars, lines or scatter.
+        metric: What is drawn.
+        against: The metric on a scatter plot's horizontal axis.
+        rows: The names of the rows to draw. By default, all.
+        log: Make the sweep's axis logarithmic.
+        title: By default, the recipe's.
+    """
+
     kind: str
     metric: str = "worst_group_accuracy"
-    against: str = "mean_accuracy"  # a scatter plot's other axis
-    rows: tuple[str, ...] = ()  # by default, all
+    against: str = "mean_accuracy"
+    rows: tuple[str, ...] = ()
     log: bool = False
     title: str = ""
 
@@ -115,6 +166,25 @@ class Plot:
 
 @dataclass(frozen=True)
 class _File:
+    """The keys of a recipe's file.
+
+    Attributes:
+        title: The heading of its tables and plots.
+        kind: methods, counts for the groups' sizes, or history for val accuracy by epoch.
+        credit: The source of the published figures.
+        notes: Remarks to print under the tables.
+        include: Recipes whose rows come first. The first also supplies the `INHERITED` keys that this one omits.
+        datasets: The benchmarks' names.
+        seeds: Each row runs once with each.
+        metrics: The tables' columns.
+        baseline: The row that share_of_gain starts from.
+        sweep_label: The heading of the sweep's column and axis.
+        decimals: The digits shown after the point.
+        defaults: Keys for every row of this file.
+        rows: The `[[rows]]` tables, as written.
+        plots: The `[[plots]]` tables, as written.
+    """
+
     title: str
     kind: str = "methods"
     credit: str = ""
@@ -123,7 +193,7 @@ class _File:
     datasets: tuple[str, ...] = ()
     seeds: tuple[int, ...] = (1, 2, 3)
     metrics: tuple[str, ...] = ("worst_group_accuracy",)
-    baseline: str | None = None  # the row that share_of_gain starts from
+    baseline: str | None = None
     sweep_label: str = ""
     decimals: int = 1
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -133,6 +203,14 @@ class _File:
 
 @dataclass(frozen=True)
 class Recipe(_File):
+    """A checked recipe: the keys of its file, with its includes and sweeps expanded.
+
+    Attributes:
+        plots: The plots to draw.
+        name: The file's name without its suffix.
+        lines: The lines of its table, with those of included recipes first.
+    """
+
     plots: tuple[Plot, ...] = ()  # type: ignore[assignment]
     name: str = ""
     lines: tuple[Line, ...] = ()
@@ -148,7 +226,15 @@ def recipe_names() -> list[str]:
 
 
 def read_recipe(name: str | Path, parents: tuple[Path, ...] = ()) -> Recipe:
-    """A recipe by name or by path. `parents` are the files that include it."""
+    """Read and check a recipe.
+
+    Args:
+        name: A packaged recipe's name, or a TOML file.
+        parents: The files that include it, the outermost first.
+
+    Raises:
+        EmbedkitError: If the recipe is missing or invalid, or includes itself.
+    """
     path = _locate(str(name), parents[-1].parent if parents else Path())
     with located(path.stem if path.parent == FOLDER else path):
         if path.resolve() in parents:
@@ -222,7 +308,7 @@ def _published(texts: Any, recipe: Recipe) -> dict[tuple[str, str], Published]:
         return {}
     columns = list(product(recipe.datasets, recipe.metrics))
     if not isinstance(texts, list | tuple) or len(texts) != len(columns):
-        raise EmbedkitError(f"published takes {len(columns)} figures: for each of `datasets`, each metric.")
+        raise EmbedkitError(f"published takes {len(columns)} figures: one per metric for each of `datasets`.")
     return {column: _figure(text) for column, text in zip(columns, texts, strict=True) if text != ""}
 
 
@@ -236,7 +322,7 @@ def _figure(text: Any) -> Published:
 
 
 def _merged(lines: list[Line]) -> tuple[Line, ...]:
-    """A later row takes the place of an included one of its name; their published figures add up."""
+    """A later row replaces an included one of the same name, and their published figures are combined."""
     merged: dict[tuple[str, float | None], Line] = {}
     for line in lines:
         before = merged.get((line.row.name, line.x), line)

@@ -63,28 +63,24 @@ def reproduce(options: ReproduceOptions) -> Any:
     Raises:
         EmbedkitError: If the recipe is faulty, or none of its jobs can run.
     """
-    found, output, data, ray = (
-        read_recipe(options.recipe),
-        Path(options.output).expanduser(),
-        options.data,
-        options.ray,
-    )
+    recipe, output = read_recipe(options.recipe), Path(options.output).expanduser()
+    data, ray = options.data, options.ray
     reading = as_data(options.reading or "", DataOptions(attributes=options.attributes))
     wanted = find_datasets(
-        found, data, reading, _listed(options.datasets), Path(options.data_folder).expanduser()
+        recipe, data, reading, _listed(options.datasets), Path(options.data_folder).expanduser()
     )
     choices = options.part(Overrides, rows=_listed(options.rows), backbones=_listed(options.backbones))
     if options.dry_run:
-        return describe_plan(make_plan(found, wanted, choices), output / "jobs")
+        return describe_plan(make_plan(recipe, wanted, choices), output / "jobs")
     named = bool(options.datasets) or not (isinstance(data, list | tuple) and not data)
-    plan = make_plan(found, _present(wanted, insist=named), choices)
+    plan = make_plan(recipe, _present(wanted, insist=named), choices)
     for dataset in plan.datasets if plan.cells else ():
         dataset.require_usable()
     reproduction = gather(plan, run_jobs(plan, output / "jobs", ray))
     if not any(block.ran for block in reproduction.blocks):
-        raise EmbedkitError(f"Nothing of {found.name} could be run. " + "".join(reproduction.failures[:1]))
-    others = [dataset.name for dataset in plan.datasets if dataset.name not in found.datasets]
-    return _written(reproduction, output / "-".join([found.name, *others]))
+        raise EmbedkitError(f"No job of {recipe.name} could be run. " + "".join(reproduction.failures[:1]))
+    others = [dataset.name for dataset in plan.datasets if dataset.name not in recipe.datasets]
+    return _written(reproduction, output / "-".join([recipe.name, *others]))
 
 
 def _listed(names: Sequence[str | Path] | Path) -> list[str]:

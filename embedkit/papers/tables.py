@@ -34,6 +34,12 @@ LATEX = {
 
 
 def write_tables(reproduction: Reproduction, stem: Path) -> list[Path]:
+    """Write the tables as Markdown, LaTeX and CSV, and return the three paths.
+
+    Args:
+        reproduction: The tables and their notes.
+        stem: The path without a suffix.
+    """
     paths = [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("md", "tex", "csv")]
     write_text(paths[0], as_markdown(reproduction))
     write_text(paths[1], as_latex(reproduction))
@@ -42,7 +48,14 @@ def write_tables(reproduction: Reproduction, stem: Path) -> list[Path]:
 
 
 def grid(recipe: Recipe, block: Block) -> list[list[str]]:
-    """The headings, then the lines. A column that the paper has no figures for gets no published column."""
+    """One dataset's table as text cells: the headings, then the lines.
+
+    A metric that the paper has no figures for gets no Published or Difference column.
+
+    Args:
+        recipe: Gives the metrics and the number of decimals.
+        block: The dataset's figures.
+    """
     entries = block.entries
     columns = [["", *(entry.name for entry in entries)]]
     if any(entry.x is not None for entry in entries):
@@ -52,7 +65,7 @@ def grid(recipe: Recipe, block: Block) -> list[list[str]]:
         spec = ",.0f" if metric.counts else f".{recipe.decimals}f"
         columns.append([metric.title, *(_ours(figure, spec) for figure in figures)])
         if any(figure.published for figure in figures):
-            columns.append(["Published", *(_theirs(entry, name) for entry in entries)])
+            columns.append(["Published", *(_published(entry, name) for entry in entries)])
             gaps = ("" if f.difference is None else f"{f.difference:+z{spec}}" for f in figures)
             columns.append(["Difference", *gaps])
     if len({entry.seeds for entry in entries if entry.seeds}) > 1:
@@ -66,13 +79,17 @@ def _ours(figure: Figure, spec: str) -> str:
     return " ± ".join(f"{value:z{spec}}" for value in (figure.mean, figure.deviation) if value is not None)
 
 
-def _theirs(entry: Entry, metric: str) -> str:
+def _published(entry: Entry, metric: str) -> str:
     published = entry.figures[metric].published
     return published.text + " (quoted)" * entry.quoted if published else ""
 
 
 def remarks(reproduction: Reproduction) -> list[str]:
-    """How to read the table, then the notes."""
+    """The lines under the tables: how to read them, then the notes and the failures.
+
+    Args:
+        reproduction: The tables and their notes.
+    """
     entries = [entry for block in reproduction.blocks for entry in block.entries]
     published = any(block.has_published for block in reproduction.blocks)
     seeds = sorted({seed for entry in entries for seed in entry.seeds})
@@ -93,32 +110,42 @@ def remarks(reproduction: Reproduction) -> list[str]:
     return [*lines, *reproduction.notes, *(f"Failed: {failure}" for failure in reproduction.failures)]
 
 
-def markdown_text(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     text = re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", " ".join(text.split()))
     return re.sub(r"^(\d*)([-+.)]) ", r"\1\\\2 ", text)  # or a note would start a list of its own
 
 
-def latex_text(text: str) -> str:
+def _escape_latex(text: str) -> str:
     return " ".join(text.split()).translate(str.maketrans(LATEX))
 
 
 def as_markdown(reproduction: Reproduction) -> str:
-    parts = [f"# {markdown_text(reproduction.recipe.title)}"]
+    """A Markdown document with a table for each dataset, followed by the remarks.
+
+    Args:
+        reproduction: The tables and their notes.
+    """
+    parts = [f"# {_escape_markdown(reproduction.recipe.title)}"]
     for block in reproduction.blocks:
-        headings, *lines = ([*map(markdown_text, line)] for line in grid(reproduction.recipe, block))
+        headings, *lines = ([*map(_escape_markdown, line)] for line in grid(reproduction.recipe, block))
         rule = ["---", *["---:"] * (len(headings) - 1)]
-        parts.append(f"## {markdown_text(block.dataset)}")
+        parts.append(f"## {_escape_markdown(block.dataset)}")
         parts.append("\n".join(f"| {' | '.join(line)} |" for line in (headings, rule, *lines)))
-    parts.append("\n".join(f"- {markdown_text(line)}" for line in remarks(reproduction)))
+    parts.append("\n".join(f"- {_escape_markdown(line)}" for line in remarks(reproduction)))
     return "\n\n".join(parts) + "\n"
 
 
 def as_latex(reproduction: Reproduction) -> str:
+    """A LaTeX fragment with a `longtable` for each dataset, followed by the remarks.
+
+    Args:
+        reproduction: The tables and their notes.
+    """
     parts = [r"% Needs \usepackage{booktabs,longtable}."]
     for block in reproduction.blocks:
         lines = grid(reproduction.recipe, block)
-        headings, *body = (" & ".join(map(latex_text, line)) + r" \\" for line in lines)
-        caption = latex_text(f"{reproduction.recipe.title}: {block.dataset}")
+        headings, *body = (" & ".join(map(_escape_latex, line)) + r" \\" for line in lines)
+        caption = _escape_latex(f"{reproduction.recipe.title}: {block.dataset}")
         parts += [rf"\begin{{longtable}}{{l{'r' * (len(lines[0]) - 1)}}}", rf"\caption{{{caption}}} \\"]
         parts += [
             r"\toprule",
@@ -130,7 +157,7 @@ def as_latex(reproduction: Reproduction) -> str:
             r"\end{longtable}",
             "",
         ]
-    notes = [rf"\item {latex_text(line)}" for line in remarks(reproduction)]
+    notes = [rf"\item {_escape_latex(line)}" for line in remarks(reproduction)]
     return "\n".join([*parts, r"\begin{itemize}\small", *notes, r"\end{itemize}", ""])
 
 
@@ -151,7 +178,11 @@ def _records(reproduction: Reproduction) -> Iterator[Sequence[Any]]:
 
 
 def reproduction_view(reproduction: Reproduction) -> RenderableType:
-    """The datasets that ran; the files also hold the others' published figures."""
+    """The tables for the terminal. It omits datasets that did not run, whose published figures the files keep.
+
+    Args:
+        reproduction: The tables and their notes.
+    """
     parts: list[RenderableType] = []
     for block in reproduction.blocks:
         if block.ran:
