@@ -126,13 +126,13 @@ def model_card(exported: Exported, results: Results, preprocessing: Mapping[str,
     code = usage(exported.library, exported.kind, exported.pairs, exported.arguments)
     parts = [
         f"---\nlibrary_name: {exported.library}\npipeline_tag: {task}\ntags: [embedkit]\n---",
-        f"# A {exported.kind} classifier with a head from {_escaped(exported.result.method)}",
+        f"# A {exported.kind} classifier with a head from {_text(exported.result.method)}",
         _origin(exported.result, results),
         "## Use",
         "This code runs without embedkit. Set `folder` to the folder that holds this file.",
         f"```python\n{code}```",
         _table(
-            ["output", "class"], ([str(index), _escaped(name)] for index, name in enumerate(results.classes))
+            ["output", "class"], ([str(index), _text(name)] for index, name in enumerate(results.classes))
         ),
         f"Preprocessing: {preprocessing_in_words(preprocessing)}.",
         "## Results",
@@ -146,7 +146,7 @@ def model_card(exported: Exported, results: Results, preprocessing: Mapping[str,
     return "\n\n".join(parts) + "\n"
 
 
-def _escaped(value: object) -> str:
+def _text(value: object) -> str:
     return MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
@@ -157,14 +157,14 @@ def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 def _origin(result: Result, results: Results) -> str:
     provenance = results.cache["provenance"]
     name = provenance["backbone"]
-    model = _escaped(name) if PUBLIC_NAME.fullmatch(name) else f"a local {provenance['library']} model"
+    model = _text(name) if PUBLIC_NAME.fullmatch(name) else f"a local {provenance['library']} model"
     own = ", with weights from a checkpoint" if provenance["spec"]["checkpoint"] else ""
     settings = ", ".join(f"{key} = {value}" for key, value in result.settings.items())
     return (
         f"The backbone is {model}{own}. embedkit {__version__} left it unchanged and set its last layer by the "
-        f"method {_escaped(result.method)} with seed {result.seed}, which read {result.labels_used['class']:,} class "
+        f"method {_text(result.method)} with seed {result.seed}, which read {result.labels_used['class']:,} class "
         f"labels and {result.labels_used['attribute']:,} attribute labels."
-        + (f" Its settings: {_escaped(settings)}." if settings else "")
+        + (f" Its settings: {_text(settings)}." if settings else "")
     )
 
 
@@ -177,7 +177,7 @@ def _results(result: Result, results: Results) -> Iterator[str]:
         and recommendation.current in results.methods
     ):
         shown = {
-            f"before ({_escaped(recommendation.current)})": results.of(recommendation.current)[0].test,
+            f"before ({_text(recommendation.current)})": results.of(recommendation.current)[0].test,
             **shown,
         }
     yield "Accuracy in % on the test rows, with 95% intervals. No test label was used to fit the head."
@@ -185,14 +185,14 @@ def _results(result: Result, results: Results) -> Iterator[str]:
     yield _table(
         ["group", "rows", *shown],
         [
-            *([_escaped(line[0].name), f"{line[0].count:,}", *map(_accuracy, line)] for line in groups),
+            *([_text(line[0].name), f"{line[0].count:,}", *map(_accuracy, line)] for line in groups),
             ["**worst group**", "", *(f"**{100 * s.worst_group_accuracy:.1f}**" for s in shown.values())],
             ["mean over rows", "", *(f"{100 * s.mean_accuracy:.1f}" for s in shown.values())],
         ],
     )
     if result.test.missing_groups:
-        yield f"Not scored, because they have no test rows: {_escaped('; '.join(result.test.missing_groups))}."
-    yield from map(_escaped, results.caveats)
+        yield f"Not scored, because they have no test rows: {_text('; '.join(result.test.missing_groups))}."
+    yield from map(_text, results.caveats)
     if (
         recommendation
         and recommendation.challenger == result.method
