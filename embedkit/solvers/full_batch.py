@@ -11,25 +11,47 @@ from embedkit.core.threads import product, row_slices, thread_map
 from embedkit.solvers.arrays import cross_entropy, thin_product
 from embedkit.solvers.scaling import outputs_for
 
-# A piece of the rows has about this many multiplications in a product, so that a thread is worth its start.
+# A piece of the rows has about this many multiplications in a product, enough to repay starting a thread.
 PIECE_WORK = 1 << 25
 FEWEST_PIECE_ROWS = 128
 
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """Orthonormal axes that span some rows. Descent on those rows moves along them alone, and keeps lengths."""
+    """Orthonormal axes that span some rows.
 
-    axes: np.ndarray | None  # None where there are so many rows that nothing is saved
+    Gradient descent on those rows stays in their span, and the axes preserve lengths. So with few rows, a fit in
+    these coordinates gives the same result for less work.
+
+    Attributes:
+        axes: Columns × rank. None, meaning the identity, if there are too many rows to save any work.
+    """
+
+    axes: np.ndarray | None
 
     @classmethod
     def of(cls, rows: np.ndarray) -> "Basis":
+        """Find a basis, if there are under half as many rows as columns.
+
+        Args:
+            rows: The inputs, as rows × columns.
+        """
         return cls(np.linalg.qr(rows.T)[0] if 2 * len(rows) < rows.shape[1] else None)
 
     def onto(self, rows: np.ndarray) -> np.ndarray:
+        """Express vectors in the basis, as rows × rank.
+
+        Args:
+            rows: Rows × columns.
+        """
         return rows if self.axes is None else product(rows, self.axes)
 
     def back(self, stack: np.ndarray) -> np.ndarray:
+        """Express a stack of heads in the original columns again.
+
+        Args:
+            stack: Heads × outputs × rank.
+        """
         if self.axes is None:
             return stack
         return product(stack.reshape(-1, stack.shape[2]), self.axes.T).reshape(*stack.shape[:2], -1)
@@ -37,14 +59,27 @@ class Basis:
 
 @dataclass(frozen=True, eq=False)
 class Forward:
-    """The losses of a stack of heads on some rows."""
+    """The forward pass of a stack of heads on some rows.
 
-    inputs: np.ndarray  # rows × columns
-    losses: np.ndarray  # cross-entropy, as heads × rows
-    residuals: np.ndarray  # its gradient by the logits, as heads × classes × rows
+    Attributes:
+        inputs: Rows × columns.
+        losses: The cross-entropy, as heads × rows.
+        residuals: Its gradient with respect to the logits, as heads × classes × rows.
+    """
+
+    inputs: np.ndarray
+    losses: np.ndarray
+    residuals: np.ndarray
 
     @classmethod
     def of(cls, stack: np.ndarray, inputs: np.ndarray, labels: np.ndarray) -> "Forward":
+        """Compute the losses and residuals.
+
+        Args:
+            stack: Heads × outputs × columns.
+            inputs: Rows × columns.
+            labels: Each row's class.
+        """
         heads, outputs, columns = stack.shape
         losses = np.empty((heads, len(inputs)), np.float32)
         residuals = np.empty((heads, max(outputs, 2), len(inputs)), np.float32)
@@ -58,7 +93,13 @@ class Forward:
         return cls(inputs, losses, residuals)
 
     def gradient(self, row_weights: np.ndarray) -> np.ndarray:
-        """Of each head's weighted sum of losses, by one class's weights. `row_weights` is heads × rows."""
+        """The gradient of each head's weighted sum of losses, in the shape of the stack.
+
+        With two classes, it is the gradient with respect to the second class's weights.
+
+        Args:
+            row_weights: Heads × rows.
+        """
         heads, outputs = len(self.residuals), outputs_for(self.residuals.shape[1])
 
         def of_piece(rows: slice) -> np.ndarray:
@@ -71,7 +112,11 @@ class Forward:
 
 
 def lengths(stack: np.ndarray) -> np.ndarray:
-    """Each head's norm over all its classes' weights, as heads × 1 × 1."""
+    """Each head's norm over all its classes' weights, as heads × 1 × 1.
+
+    Args:
+        stack: Heads × outputs × columns.
+    """
     return np.sqrt(np.einsum("hoc,hoc->h", stack, stack) * (2 if stack.shape[1] == 1 else 1))[:, None, None]
 
 

@@ -21,15 +21,18 @@ NEWTON_STEPS = 200
 GROWTH, SPARE = 1.15, 30  # the working set holds at most GROWTH × the non-zero weights + SPARE
 DAMPING = 1e-5  # outweighs float32 rounding, which could make a singular Hessian indefinite
 FLAT = 0.05  # a row stays out of the Hessian if it adds less than this share of the average row
-# Smaller subsets make calls too short for threads; and all that are fitted at once hold at most so many values.
+# Subsets of fewer than THREAD_VALUES values are too quick for threads. Those fitted at once hold at most MOST_VALUES.
 THREAD_VALUES, MOST_VALUES = 1 << 21, 3 << 27
 WARM_ROWS_PER_FEATURE = 8
 PIECE = 64  # rows or columns copied at a time
 COSTLY_HESSIAN = 1e8  # multiplications
 STALE = 0.3  # a Hessian is formed anew once the rows' curvatures have changed by this share
 
-FEWEST_PROXIMAL_STEPS, MOST_PROXIMAL_STEPS = 12, 300  # the first few only settle the stiffest directions
-PROGRESS = 0.07  # the model is solved until its residual falls to this share
+FEWEST_PROXIMAL_STEPS, MOST_PROXIMAL_STEPS = (
+    12,
+    300,
+)  # the first few only resolve the directions of most curvature
+PROGRESS = 0.07  # the quadratic model is solved until its residual falls to this share
 # With this many weights, a factorisation is cheaper than the many steps that correlated features need.
 FACTOR_FROM, STEPS_BEFORE_FACTORING = 512, 50
 ADMM_STEPS, ADMM_COUPLING, ADMM_RELAXATION = 30, 0.01, 1.7
@@ -38,7 +41,18 @@ ADMM_STEPS, ADMM_COUPLING, ADMM_RELAXATION = 30, 0.01, 1.7
 def fit_l1(
     features: Matrix, labels: np.ndarray, classes: int, subsets: Sequence[np.ndarray], cs: Sequence[float]
 ) -> list[list[Head]]:
-    """A head for each subset of rows and each C, as `[subset][c]`; one-versus-rest beyond two classes."""
+    """Fit a head for each subset of rows and each C. More than two classes are fitted one-versus-rest.
+
+    Args:
+        features: Rows × width.
+        labels: The class of each row of `features`.
+        classes: The number of classes.
+        subsets: The row numbers of each subset.
+        cs: The values of C, the inverse strength of the penalty.
+
+    Returns:
+        Heads on `features` as given, indexed as `[subset][c]`.
+    """
     values = len(subsets[0]) * features.shape[1]
     threads = max(1, MOST_VALUES // values) if values >= THREAD_VALUES else 1
     positives = [1] if classes == 2 else range(classes)
@@ -53,7 +67,7 @@ def fit_l1(
         return np.array(thread_map(path, range(len(positives)), threads))
 
     first = fit(subsets[0])
-    # With few rows to a feature, subsets choose such different features that another's fit is no head start.
+    # With few rows per feature, subsets select such different features that a warm start does not help.
     near = first if len(subsets[0]) >= WARM_ROWS_PER_FEATURE * features.shape[1] else None
     fits = [first, *thread_map(partial(fit, near=near), subsets[1:], threads)]
     return [_heads(weights.transpose(1, 0, 2)) for weights in fits]
@@ -100,10 +114,10 @@ def _minimise(columns: np.ndarray, signs: np.ndarray, penalty: float, start: np.
             break
         work = _working_set(weight, gradient, penalty)
         curvature, current = errors * (1 - errors), weight[work]
-        if hessian is None or not hessian.serves(work, curvature):
+        if hessian is None or not hessian.reusable_for(work, curvature):
             del hessian  # before the next takes as much memory
             hessian = _Hessian(columns, work, curvature)
-        step = lasso_step(hessian.over(work), gradient[work], current, penalty)
+        step = _lasso_step(hessian.over(work), gradient[work], current, penalty)
         change = signs * _combined(columns, work, step)
         for size in (0.5**halvings for halvings in range(30)):
             gain = value - _objective(margins + size * change, current + size * step, penalty)
@@ -136,16 +150,23 @@ def _lower_bound(errors: np.ndarray, gradient: np.ndarray, penalty: float) -> fl
 
 def _working_set(weight: np.ndarray, gradient: np.ndarray, penalty: float) -> np.ndarray:
     """The non-zero weights, then the zeros that break the optimality conditions most."""
-    urgency = np.where(weight == 0, np.abs(gradient), np.inf)
-    wanted = np.flatnonzero(urgency > penalty)
+    violation = np.where(weight == 0, np.abs(gradient), np.inf)
+    wanted = np.flatnonzero(violation > penalty)
     room = int(GROWTH * np.count_nonzero(weight)) + SPARE
-    return wanted[np.argsort(-urgency[wanted])[:room]]
+    return wanted[np.argsort(-violation[wanted])[:room]]
 
 
 class _Hessian:
-    """The loss's Hessian at one point. A large one is most of a step's cost, so it serves nearby points too."""
+    """The loss's Hessian at one point. A large one is most of a step's cost, so it is reused at nearby points."""
 
     def __init__(self, columns: np.ndarray, work: np.ndarray, curvature: np.ndarray) -> None:
+        """Form the Hessian over the working set, from the rows that contribute to it.
+
+        Args:
+            columns: (Width + 1) × rows.
+            work: The indexes of the working set's features.
+            curvature: The second derivative of each row's loss.
+        """
         self.columns, self.curvature, self.members = columns, curvature, work
         pieces = (columns[work[part]] for part in row_slices(len(work), PIECE))
         # A well-fitted outlier still counts.
@@ -154,7 +175,7 @@ class _Hessian:
         self.blocks = [self._weighted(work)]
         self.values = _damped_gram(self.blocks[0])
 
-    def serves(self, work: np.ndarray, curvature: np.ndarray) -> bool:
+    def reusable_for(self, work: np.ndarray, curvature: np.ndarray) -> bool:
         costly = len(work) ** 2 * len(self.rows) >= COSTLY_HESSIAN
         return costly and np.abs(curvature - self.curvature).sum() <= STALE * curvature.sum()
 
@@ -184,7 +205,8 @@ def _damped_gram(weighted: np.ndarray) -> np.ndarray:
     return gram
 
 
-def lasso_step(hessian: np.ndarray, gradient: np.ndarray, weight: np.ndarray, penalty: float) -> np.ndarray:
+def _lasso_step(hessian: np.ndarray, gradient: np.ndarray, weight: np.ndarray, penalty: float) -> np.ndarray:
+    """Approximately minimise the quadratic model of the loss plus the L1 penalty, and return the step."""
     model, large = (hessian, gradient, weight, penalty), len(weight) >= FACTOR_FROM
     step, solved = _proximal_gradient(*model, STEPS_BEFORE_FACTORING if large else MOST_PROXIMAL_STEPS)
     if solved or not large:
@@ -223,8 +245,8 @@ def _proximal_gradient(
         moved -= np.minimum(np.maximum(moved, low), high)
         moved *= rate
         move = moved - point
-        bend = (hessian @ move.astype(np.float32)).astype(np.float64)
-        length, curve = float(move @ (move * diagonal)), float(move @ bend)
+        hessian_move = (hessian @ move.astype(np.float32)).astype(np.float64)
+        length, curve = float(move @ (move * diagonal)), float(move @ hessian_move)
         rise = float(slope @ move) + curve / 2
         value = smooth + rise + penalty * float(np.abs(moved).sum())
         if curve <= 0:
@@ -232,14 +254,14 @@ def _proximal_gradient(
         if value > max(recent):
             rate = min(rate / 2, length / curve)
             continue
-        point, slope, smooth = moved, slope + bend, smooth + rise
+        point, slope, smooth = moved, slope + hessian_move, smooth + rise
         recent.append(value)
         goal = goal or PROGRESS**2 * length / rate**2
         if value <= lowest:
             best, lowest = point, value
             if turn >= FEWEST_PROXIMAL_STEPS and length / rate**2 <= goal:
                 return (best - weight).astype(np.float32), True
-        rate = length / curve if turn % 2 else curve / float(bend @ (bend * inverse))
+        rate = length / curve if turn % 2 else curve / float(hessian_move @ (hessian_move * inverse))
     return (best - weight).astype(np.float32), False
 
 
@@ -252,12 +274,12 @@ def _admm(hessian: np.ndarray, gradient: np.ndarray, weight: np.ndarray, penalty
     coupling = ADMM_COUPLING * diagonal
     np.fill_diagonal(coupled, diagonal + coupling)
     upper, _ = cho_factor(coupled.T, overwrite_a=True, check_finite=False)
-    point, reach = weight.astype(np.float64), penalty / coupling
+    point, threshold = weight.astype(np.float64), penalty / coupling
     dual = np.where(weight == 0, np.clip(-gradient, -penalty, penalty), penalty * np.sign(weight)) / coupling
     for _ in range(ADMM_STEPS):
-        pull = (coupling * (point - weight - dual) - gradient).astype(np.float32)
-        smooth = weight + strsv(upper, strsv(upper, pull, trans=1))
+        right_side = (coupling * (point - weight - dual) - gradient).astype(np.float32)
+        smooth = weight + strsv(upper, strsv(upper, right_side, trans=1))
         point += ADMM_RELAXATION * (smooth - point) + dual
-        dual = np.clip(point, -reach, reach)
+        dual = np.clip(point, -threshold, threshold)
         point -= dual
     return (point - weight).astype(np.float32)

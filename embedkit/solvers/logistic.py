@@ -17,9 +17,9 @@ from embedkit.solvers.full_batch import Basis
 from embedkit.solvers.scaling import Scaling, outputs_for
 
 TOLERANCE = 1e-6  # a fit stops when the gain that is left is about this share of the objective
-STAGE_STEPS = (4, 6, 10, 15, *(25,) * 20)
+STAGE_STEPS = (4, 6, 10, 15, *(25,) * 20)  # the most L-BFGS steps in each stage
 SAMPLE_ROWS_PER_FEATURE, FEWEST_SAMPLE_ROWS = 3, 2048
-HELD_VALUES = 1 << 28
+HELD_VALUES = 1 << 28  # with more feature values than this, rows are read again on every pass
 PIECE_VALUES, FEWEST_PIECE_ROWS, SUMS = 1 << 18, 256, 16
 DAMPING = 1e-5  # outweighs float32 rounding in the Hessian
 
@@ -28,7 +28,15 @@ Reader = Callable[[Any], np.ndarray]  # from positions to centred rows with a co
 
 @one_blas_thread(scipy_too=True)
 def fit_logistic(features: Matrix, rows: np.ndarray, labels: np.ndarray, classes: int, c: float) -> Head:
-    """Fit on `rows`, whose classes are `labels`. Every class must occur."""
+    """Fit L2 logistic regression to convergence, and return the head on raw features.
+
+    Args:
+        features: The features of all rows.
+        rows: The row numbers to fit on.
+        labels: The class of each of `rows`. Every class must occur.
+        classes: The number of classes.
+        c: The inverse strength of the penalty.
+    """
     scaling = Scaling(features[rows[evenly(len(rows), 1024)]].mean(axis=0), 1.0)
     if len(rows) * features.shape[1] > HELD_VALUES:
         weights = _minimise(lambda at: scaling.with_ones(features[rows[at]]), labels, classes, c)
@@ -43,9 +51,17 @@ def fit_logistic(features: Matrix, rows: np.ndarray, labels: np.ndarray, classes
 
 
 class _Loss:
-    """The objective over C. With two classes, the one output is the second logit less the first."""
+    """The objective divided by C. With two classes, the one output is the second logit minus the first."""
 
     def __init__(self, read: Reader, labels: np.ndarray, classes: int, c: float) -> None:
+        """Divide the rows into pieces for the threads.
+
+        Args:
+            read: Gives the inputs at some positions.
+            labels: Each row's class.
+            classes: The number of classes.
+            c: The inverse strength of the penalty.
+        """
         self.read, self.labels, self.outputs = read, labels, outputs_for(classes)
         self.penalty = np.append(np.full(read(slice(1)).shape[1] - 1, 1 / c), 0)
         self.curvature = np.empty(len(labels))  # of each row's loss at the last point, per output
@@ -66,14 +82,14 @@ class _Loss:
             return value, gradient
 
         values, gradients = zip(*thread_map(of_share, self.shares), strict=True)
-        pull = self.penalty * weights
-        return sum(values) + float(np.vdot(pull, weights)) / 2, sum(gradients, pull)
+        penalty_gradient = self.penalty * weights
+        return sum(values) + float(np.vdot(penalty_gradient, weights)) / 2, sum(gradients, penalty_gradient)
 
     def _residual(self, logits: np.ndarray, piece: slice) -> tuple[float, np.ndarray]:
         logits = np.vstack([0 * logits, logits]) if self.outputs == 1 else logits
         labels = self.labels[piece]
         losses, residual = cross_entropy(logits, labels)
-        # One less the sum of the squared probabilities, in terms of the gradient.
+        # One minus the sum of the squared probabilities, in terms of the gradient.
         spread = -np.einsum("ij,ij->j", residual, residual) - 2 * residual[labels, np.arange(len(labels))]
         self.curvature[piece] = spread.clip(1e-9) / len(logits)
         return float(losses.sum(dtype=np.float64)), residual[-self.outputs :]

@@ -13,12 +13,19 @@ from embedkit.solvers.arrays import Array, Arrays
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
-Numbers = tuple[np.ndarray | float, ...]
+Coefficients = tuple[np.ndarray | float, ...]  # each broadcasts to steps × grid
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """How to descend. Every batch stream is run with every (rate, decay) pair of `grid`."""
+    """An optimiser, and the grid of settings that every stream of batches is run with.
+
+    Attributes:
+        grid: The (learning rate, weight decay) pairs.
+        optimizer: sgd or adamw.
+        momentum: For sgd.
+        schedule: How the rate falls: constant, cosine or linear.
+    """
 
     grid: tuple[tuple[float, float], ...]
     optimizer: str = "sgd"
@@ -34,18 +41,35 @@ class OptimizerConfig:
         return _AdamW if self.optimizer == "adamw" else _Momentum if self.momentum else _Plain
 
     def updater(self, values: Array, arrays: Arrays) -> Callable[..., None]:
-        """Changes `values` in place, given the gradient and a step's `numbers` but the first."""
+        """Create the optimiser's state, and return the function that takes one step.
+
+        Args:
+            values: The parameters, which each step updates in place.
+            arrays: The device that they are on.
+
+        Returns:
+            A function of the scaled gradient and of the step's `numbers` after the first.
+        """
         return self._kind(values, arrays.xp, self.momentum)
 
-    def numbers(self, steps: int) -> Numbers:
-        """All that varies by step or candidate, to be broadcast to steps × grid. The first scales the gradient."""
+    def numbers(self, steps: int) -> Coefficients:
+        """The update's coefficients, which vary by step or by grid point. The first one scales the gradient.
+
+        Args:
+            steps: The number of steps in the fit.
+        """
         rates, decays = np.array(self.grid, np.float32).T
         factors = [rate_factor(self.schedule, step / steps) for step in range(steps)]
         return self._kind.numbers(np.array(factors, np.float32)[:, None] * rates, decays)
 
 
 def rate_factor(schedule: str, progress: float) -> float:
-    """The share of the initial learning rate left when `progress` (0 to 1) of training is done."""
+    """The share of the initial learning rate that a schedule has left.
+
+    Args:
+        schedule: constant, cosine or linear.
+        progress: The share of training that is done, from 0 to 1.
+    """
     if schedule == "cosine":
         return (1 + math.cos(math.pi * progress)) / 2
     return 1 - progress if schedule == "linear" else 1.0
@@ -56,7 +80,7 @@ class _Plain:
         self.values = values
 
     @staticmethod
-    def numbers(rates: np.ndarray, decays: np.ndarray) -> Numbers:
+    def numbers(rates: np.ndarray, decays: np.ndarray) -> Coefficients:
         return rates, 1 - rates * decays
 
     def __call__(self, gradient: Array, kept: Array) -> None:
@@ -69,7 +93,7 @@ class _Momentum:
         self.values, self.momentum, self.velocity = values, momentum, xp.zeros_like(values)
 
     @staticmethod
-    def numbers(rates: np.ndarray, decays: np.ndarray) -> Numbers:
+    def numbers(rates: np.ndarray, decays: np.ndarray) -> Coefficients:
         return 1.0, rates, decays
 
     def __call__(self, gradient: Array, rate: Array, decay: Array) -> None:
@@ -84,7 +108,7 @@ class _AdamW:
         self.first, self.second = self.xp.zeros_like(values), self.xp.zeros_like(values)
 
     @staticmethod
-    def numbers(rates: np.ndarray, decays: np.ndarray) -> Numbers:
+    def numbers(rates: np.ndarray, decays: np.ndarray) -> Coefficients:
         first_bias, second_bias = (1 - beta ** np.arange(1, len(rates) + 1)[:, None] for beta in ADAM_BETAS)
         return 1.0, 1 - rates * decays, rates / first_bias, second_bias
 

@@ -16,8 +16,8 @@ from embedkit.solvers.arrays import Array, Arrays, softmax_gradient, thin_produc
 from embedkit.solvers.optimizers import OptimizerConfig
 from embedkit.solvers.scaling import Scaling
 
-# Rows are scaled once and held if they are few, and on the CPU only if each is drawn often enough to repay
-# the fresh memory. Others are read as they are drawn, so a cache may be larger than memory.
+# If the rows are few, they are scaled once and kept in memory; on the CPU, only if each is drawn often enough to
+# repay the allocation. Otherwise they are read as they are drawn, so a cache may be larger than memory.
 CPU_RESIDENT_VALUES, GPU_RESIDENT_VALUES, RESIDENT_DRAWS = 1 << 26, 1 << 29, 6
 # A step streams its weights and batch; past this many values they fall out of the CPU's cache.
 STACK_VALUES = 1 << 17
@@ -37,9 +37,19 @@ def fit_sgd(
     scaling: Scaling,
     device: str = "cpu",
 ) -> list[list[Head]]:
-    """Heads as `[stream][grid point]`, each descended from `start`.
+    """Fit a head for each stream of batches and each point of the optimiser's grid.
 
-    A stream of `batches` is steps × batch of row numbers, which index `features` and `labels`.
+    Args:
+        features: The features of all rows.
+        labels: The class of each row of `features`.
+        batches: The streams, each an array of row numbers as steps × batch.
+        start: The head that every fit starts from.
+        config: The optimiser and its grid.
+        scaling: The transform of the features during the fit.
+        device: `cpu` uses NumPy, and any other device uses torch.
+
+    Returns:
+        Heads on raw features, indexed as `[stream][grid point]`.
     """
     solver = _Solver(features, labels, scaling.to_weights(start), config, scaling, Arrays(device))
     heads: list[list[Head]] = [[] for _ in batches]
@@ -61,7 +71,11 @@ class _Solver:
     arrays: Arrays
 
     def solve(self, draws: np.ndarray) -> np.ndarray:
-        """From row numbers as steps × streams × batch, weights as streams × grid × outputs × (width + 1)."""
+        """Fit all streams, and return weights as streams × grid × outputs × (width + 1).
+
+        Args:
+            draws: Row numbers, as steps × streams × batch.
+        """
         grid, width, streams = len(self.config.grid), self.initial.shape[1], draws.shape[1]
         if self.arrays.xp is not np:
             return self._on_weights(self._source(draws), self.labels[draws], [slice(grid)], CHUNK_STEPS)
@@ -85,34 +99,36 @@ class _Solver:
             thread_map(solve_stack, row_slices(streams, together), None if long_steps else 1)
         )
 
-    def _source(self, draws: np.ndarray) -> "_Held | _Streamed":
+    def _source(self, draws: np.ndarray) -> "_Resident | _Streamed":
         rows, places = _distinct(draws)
         values = len(rows) * self.initial.shape[1]
         if self.arrays.xp is not np:
-            held = values <= GPU_RESIDENT_VALUES
+            resident = values <= GPU_RESIDENT_VALUES
         else:
-            held = values <= CPU_RESIDENT_VALUES and draws.size >= RESIDENT_DRAWS * len(rows)
-        if held:
-            return _Held(places, self.arrays.put(self.scaling.read(self.features, rows)))
+            resident = values <= CPU_RESIDENT_VALUES and draws.size >= RESIDENT_DRAWS * len(rows)
+        if resident:
+            return _Resident(places, self.arrays.put(self.scaling.read(self.features, rows)))
         return _Streamed(draws, self.features, self.scaling)
 
     def _on_weights(
-        self, source: "_Held | _Streamed", labels: np.ndarray, shares: Sequence[slice], chunk: int
+        self, source: "_Resident | _Streamed", labels: np.ndarray, shares: Sequence[slice], chunk: int
     ) -> np.ndarray:
         start = np.tile(self.initial, (labels.shape[1], len(self.config.grid), 1, 1))
-        held = source.rows if isinstance(source, _Held) else None
-        spaces = [(_Weights(held, start[:, share], self.arrays), share) for share in shares]
+        resident = source.rows if isinstance(source, _Resident) else None
+        spaces = [(_Weights(resident, start[:, share], self.arrays), share) for share in shares]
         return self._descend(spaces, source, labels, chunk)
 
     def _descend(
         self, spaces: "Sequence[tuple[_Weights | _Span, slice]]", feed: Any, labels: np.ndarray, chunk: int
     ) -> np.ndarray:
-        """Each space holds a share of the grid, and all take the same batches."""
+        """Run the optimiser. Each space holds a slice of the grid, and all take the same batches."""
         (steps, _, batch_size), outputs, grid = labels.shape, len(self.initial), len(self.config.grid)
-        gains, *numbers = self.config.numbers(steps)
+        gradient_scales, *coefficients = self.config.numbers(steps)
         # Halved for two classes, where the residual is twice the true one.
-        gains = gains / batch_size / (2 if outputs == 1 else 1)
-        by_step = [np.full((steps, grid), n, np.float32)[..., None, None] for n in (gains, *numbers)]
+        gradient_scales = gradient_scales / batch_size / (2 if outputs == 1 else 1)
+        by_step = [
+            np.full((steps, grid), n, np.float32)[..., None, None] for n in (gradient_scales, *coefficients)
+        ]
         targets = ((2 * labels - 1).astype(np.float32) if outputs == 1 else labels)[:, :, None, None]
         with np.errstate(over="ignore", invalid="ignore"):  # a diverged candidate just loses the choice
             np.setbufsize(UFUNC_BUFFER)  # until the block ends
@@ -125,23 +141,28 @@ class _Solver:
         update = self.config.updater(space.values, self.arrays)
         classes = self.arrays.put(np.arange(outputs)[:, None])
 
-        def step(drawn: Array, target: Array, gain: Array, *numbers: Array) -> None:
+        def step(drawn: Array, target: Array, gradient_scale: Array, *coefficients: Array) -> None:
             logits = space.logits(drawn).reshape(streams, grid, outputs, -1)
             if outputs == 1:
                 residual = xp.tanh(logits)
                 residual -= target
             else:
                 residual = softmax_gradient(logits, target == classes, xp)[0]
-            residual *= gain[share]
+            residual *= gradient_scale[share]
             gradient = space.gradient(residual.reshape(streams, grid * outputs, -1))
-            update(gradient.reshape(shape), *[number[share] for number in numbers])
+            update(gradient.reshape(shape), *[coefficient[share] for coefficient in coefficients])
 
         return step
 
 
 @dataclass(frozen=True, eq=False)
-class _Held:
-    """A feed of positions among rows that are at hand."""
+class _Resident:
+    """A feed of positions among rows that are kept on the device.
+
+    Attributes:
+        draws: The positions, as steps × streams × batch.
+        rows: The scaled rows, with a column of ones.
+    """
 
     draws: np.ndarray
     rows: Array
@@ -155,7 +176,13 @@ class _Held:
 
 @dataclass(frozen=True, eq=False)
 class _Streamed:
-    """A feed of the scaled rows themselves."""
+    """A feed of scaled rows, which are read as they are drawn.
+
+    Attributes:
+        draws: Row numbers, as steps × streams × batch.
+        features: The features of all rows.
+        scaling: The transform to apply.
+    """
 
     draws: np.ndarray
     features: Matrix
@@ -172,15 +199,21 @@ class _Streamed:
 class _Weights:
     """Descent on the weights themselves: streams × grid × outputs × (width + 1)."""
 
-    def __init__(self, held: Array | None, start: np.ndarray, arrays: Arrays) -> None:
-        """Batches arrive as positions among the `held` rows, or else as they are."""
-        self.held, self.arrays, self.values = held, arrays, arrays.put(start)
+    def __init__(self, resident: Array | None, start: np.ndarray, arrays: Arrays) -> None:
+        """Move the weights to the device.
+
+        Args:
+            resident: The rows that batches index. With None, a batch holds the rows themselves.
+            start: The initial weights.
+            arrays: The device.
+        """
+        self.resident, self.arrays, self.values = resident, arrays, arrays.put(start)
         self.flat = self.values.reshape(len(start), -1, start.shape[-1])
 
     def logits(self, drawn: Array) -> Array:
-        self.batch = drawn  # the last batch goes first, so that the next takes its place in the CPU's cache
-        if self.held is not None:
-            self.batch = self.held[drawn]
+        self.batch = drawn  # frees the last batch first, so that the next takes its place in the CPU's cache
+        if self.resident is not None:
+            self.batch = self.resident[drawn]
         return thin_product(self.flat, self.batch.mT)
 
     def gradient(self, residual: Array) -> Array:
@@ -197,6 +230,14 @@ class _Span:
     """
 
     def __init__(self, bases: Sequence[np.ndarray], places: np.ndarray, outputs: int, grid: int) -> None:
+        """Compute each stream's Gram matrix, and start at the initial weights.
+
+        Args:
+            bases: For each stream, the initial weights above its distinct scaled rows.
+            places: The draws as positions among those rows, as steps × streams × batch.
+            outputs: The number of outputs.
+            grid: The number of grid points.
+        """
         self.bases, streams, width = bases, len(bases), max(map(len, bases))
         kernel = np.zeros((streams, width, width), np.float32)
         grams = thread_map(lambda basis: basis @ basis.T, bases)
