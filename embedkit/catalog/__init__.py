@@ -1,1 +1,1 @@
-"""Plain data: methods, backbones and benchmarks."""
+"""The methods, backbones and benchmarks that are known by name."""

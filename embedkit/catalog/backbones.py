@@ -1,11 +1,22 @@
-"""Backbones worth knowing by name. Any other of timm, torchvision or transformers works as well."""
+"""The suggested backbones, and those of Mehta et al. Any other of timm, torchvision or transformers works too."""
 
 from dataclasses import dataclass
 from typing import Any
 
+SWAG_LICENCE = "CC BY-NC 4.0 (non-commercial)"
+
 
 @dataclass(frozen=True)
 class KnownBackbone:
+    """A suggested backbone.
+
+    Attributes:
+        name: As --backbone takes it.
+        inputs: pictures or texts.
+        width: The number of features.
+        licence: Of the pretrained weights.
+    """
+
     name: str
     inputs: str
     width: int
@@ -24,32 +35,44 @@ SUGGESTED = (
 
 @dataclass(frozen=True)
 class PaperBackbone:
-    """A row of Mehta et al.'s tables 1-7, with torchvision's own preprocessing for its weights."""
+    """A row of Mehta et al.'s tables 1-7, with torchvision's own preprocessing for its weights.
+
+    Attributes:
+        table: The table's number.
+        row: The row's label, as the paper prints it.
+        name: The torchvision model, as --backbone takes it.
+        twin: The same checkpoint in timm, if there is one. timm's own preprocessing may differ.
+        width: The number of features.
+        resize: The length of the shorter side before the crop.
+        crop: The side of the crop.
+        interpolation: The filter for resizing.
+        parameters: Their number, including the ImageNet head.
+        mebibytes: The size of the weights file.
+        licence: Of the pretrained weights.
+    """
 
     table: int
-    row: str  # as the paper prints it
+    row: str
     name: str
-    twin: str | None  # the same checkpoint in timm, whose own preprocessing may differ
+    twin: str | None
     width: int
-    resize: int  # the shorter side
+    resize: int
     crop: int
     interpolation: str
-    parameters: int  # with the ImageNet head
-    mebibytes: float  # of the weights file
+    parameters: int
+    mebibytes: float
     licence: str
 
     @property
     def size(self) -> int:
-        """The weights file in bytes, to the nearest kibibyte or so."""
+        """The size of the weights file in bytes, to about a kibibyte."""
         return round(self.mebibytes * 2**20)
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """Fields of `BackboneSpec` that make the twin see what torchvision's model sees."""
+        """The fields of `BackboneSpec` that give the timm model torchvision's preprocessing."""
         return {"image_size": self.crop, "resize": self.resize, "interpolation": self.interpolation}
 
-
-SWAG_LICENCE = "CC BY-NC 4.0 (non-commercial)"
 
 # The paper does not say whether its ImageNet weights are V1 or V2. Only V1 exists for every row.
 _IMAGENET = "IMAGENET1K_V1", "bilinear", "BSD-3-Clause"
@@ -114,5 +137,9 @@ _LICENCES = {
 
 
 def licence_of(name: str) -> str | None:
-    """The terms of a backbone's pretrained weights, if the catalog knows them."""
+    """The licence of a backbone's pretrained weights, or None if the catalog does not list it.
+
+    Args:
+        name: As --backbone takes it.
+    """
     return _LICENCES.get(name)

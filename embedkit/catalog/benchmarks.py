@@ -12,43 +12,81 @@ Options = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Download:
-    file: str  # its name in the benchmark's folder
-    size: int | None  # in bytes; None where none is recorded
-    checksum: str  # ALGORITHM:HEX
-    sources: tuple[str, ...]  # tried in order; none where people must fetch the file themselves
-    contents: tuple[str, ...] = ()  # for an archive: the names of the files or folders to keep
-    mirror_checksum: str | None = None  # of a later source's copy, if that is known to differ
+    """One file that a benchmark needs.
+
+    Attributes:
+        file: Its name in the benchmark's folder.
+        size: In bytes; None if none is recorded.
+        checksum: As ALGORITHM:HEX.
+        sources: URLs, which are tried in order. Empty if users must fetch the file themselves.
+        contents: For an archive, the names of the files or folders to keep.
+        mirror_checksum: The checksum of a later source's copy, if that is known to differ.
+    """
+
+    file: str
+    size: int | None
+    checksum: str
+    sources: tuple[str, ...]
+    contents: tuple[str, ...] = ()
+    mirror_checksum: str | None = None
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A published data set, with LaBonte et al.'s model and settings for it.
+
+    The model and settings come from their table 11 and, where the two differ, from their code.
+
+    Attributes:
+        name: Its name on the command line.
+        title: Its name in prose.
+        kind: picture or text.
+        reader: The key of the function in `data.benchmarks` that reads its layouts.
+        folder: The name of the folder that `download` writes.
+        classes: In the official order.
+        attributes: Each attribute's values, in the official order.
+        class_counts: The rows of each class in train, val and test.
+        group_counts: The same for each group, by embedkit's name for it.
+        worst_groups: The groups that LaBonte et al. name as the worst, in section 4.1.
+        credit: Who made it.
+        homepage: Its URL.
+        licence: A summary of its terms.
+        downloads: The files that it needs.
+        backbone: The pretrained model to fine-tune.
+        preprocessing: Fields of `BackboneSpec`.
+        training: Fields of `Training`.
+        method_settings: Settings for methods, by a method's `paper_settings`.
+        firm_groups: Whether the group counts are confirmed. If not, a difference from them only gives a warning.
+    """
+
     name: str
     title: str
-    kind: str  # picture or text
-    reader: str  # the key of the function in `data.benchmarks` that knows its layouts
-    folder: str  # what `download` calls its folder
-    classes: tuple[str, ...]  # in the official order
-    attributes: Mapping[str, tuple[str, ...]]  # each one's values, in the official order
+    kind: str
+    reader: str
+    folder: str
+    classes: tuple[str, ...]
+    attributes: Mapping[str, tuple[str, ...]]
     class_counts: Mapping[str, Counts]
-    group_counts: Mapping[str, Counts]  # by embedkit's name for the group
-    worst_groups: tuple[str, ...]  # LaBonte et al., section 4.1
+    group_counts: Mapping[str, Counts]
+    worst_groups: tuple[str, ...]
     credit: str
     homepage: str
     licence: str
     downloads: tuple[Download, ...]
-    # LaBonte et al.'s model and settings, from table 11 and, where the two differ, from their code.
     backbone: str
-    preprocessing: Options  # fields of `BackboneSpec`
-    training: Options  # fields of `Training`
-    method_settings: Mapping[str, Options]  # by a method's `paper_settings`
-    firm_groups: bool = True  # False: the group counts are unconfirmed, so a difference only warns
+    preprocessing: Options
+    training: Options
+    method_settings: Mapping[str, Options]
+    firm_groups: bool = True
 
     @property
     def rows(self) -> int:
+        """The number of rows in all splits together."""
         return sum(map(sum, self.class_counts.values()))
 
     @property
     def terms(self) -> str:
+        """A sentence that gives the credit and the licence."""
         return f"Terms of {self.title} ({self.credit}): {self.licence}."
 
 
@@ -74,7 +112,7 @@ def _settings(
     self_rates: tuple[float, ...],
     self_steps: int,
 ) -> dict[str, Any]:
-    # The authors' code never hands its momentum to SGD, and keeps the rate constant after ERM.
+    # The authors' code never passes its momentum to SGD, and keeps the rate constant after ERM.
     always = {"optimizer": optimizer, "batch_size": batch_size, "momentum": 0.0}
     last_layer = {**always, "decays": (1e-4,), "schedule": "constant", "rescale": False}
     return {
@@ -148,7 +186,7 @@ _CELEBA = Benchmark(
     credit="Liu et al. 2015",
     homepage="https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html",
     licence="non-commercial research only, derived data included; no redistribution",
-    # Its terms rule out mirrors, and its makers' Google Drive turns scripts away.
+    # Its terms rule out mirrors, and its makers' Google Drive blocks scripts.
     downloads=(
         Download(
             "img_align_celeba.zip",
@@ -198,7 +236,7 @@ _CIVILCOMMENTS = Benchmark(
     homepage="https://wilds.stanford.edu/datasets/",
     licence="CC0",
     downloads=(
-        # The table itself, since CodaLab packs its archive anew and gives it no lasting checksum.
+        # The table itself, since CodaLab rebuilds its archive, which therefore has no stable checksum.
         Download(
             CIVILCOMMENTS_TABLE,
             272_774_548,
@@ -285,5 +323,13 @@ BENCHMARKS: dict[str, Benchmark] = {
 
 
 def find_benchmark(name: str) -> Benchmark:
+    """Look up a benchmark.
+
+    Args:
+        name: A key of `BENCHMARKS`.
+
+    Raises:
+        EmbedkitError: If there is none of that name.
+    """
     require_choice("benchmark", name, BENCHMARKS)
     return BENCHMARKS[name]

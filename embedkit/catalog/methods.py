@@ -13,6 +13,7 @@ from embedkit.methods.reweighting import Afr, GroupDro
 from embedkit.methods.selective import Selective
 from embedkit.methods.xrm import Xrm
 
+# Sets of labels, for `Method.reads`.
 TRAIN_CLASSES = frozenset({"erm.class"})
 POOL_CLASSES = frozenset({"pool.class"})
 POOL_GROUPS = POOL_CLASSES | {"pool.attribute"}
@@ -118,7 +119,7 @@ _ALL = (
         Xrm(),
         TRAIN_CLASSES | POOL_CLASSES | {"tune.class"},
     ),
-    _method("logit-adjust", "The ERM head, less the log of the class prior", LogitAdjust(), TRAIN_CLASSES),
+    _method("logit-adjust", "The ERM head, minus the log of the class prior", LogitAdjust(), TRAIN_CLASSES),
     _retraining(
         "subg",
         "A fresh head on train, with each group cut to the smallest",
@@ -137,6 +138,14 @@ METHODS = {method.name: method for method in _ALL}
 
 
 def find_method(method: str | Method) -> Method:
+    """Look up a method.
+
+    Args:
+        method: A key of `METHODS`, or a `Method`, which is returned as it is.
+
+    Raises:
+        EmbedkitError: If there is none of that name.
+    """
     if isinstance(method, Method):
         return method
     require_choice("method", method, METHODS)
@@ -144,5 +153,9 @@ def find_method(method: str | Method) -> Method:
 
 
 def current_method(features: Features) -> Method:
-    """What a repair is compared with: the model's own head, or else the logistic regression a user would fit."""
+    """The baseline of a repair: the model's own head, or else the logistic regression that a user would fit.
+
+    Args:
+        features: Says whether the model has a head.
+    """
     return LOGISTIC if features.head is None else ERM
