@@ -1,4 +1,4 @@
-"""scikit-learn's view of the methods: one classifier that takes any of them, and a worst-group scorer."""
+"""The scikit-learn interface: a classifier that can use any of the methods, and a worst-group scorer."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -33,30 +33,31 @@ from embedkit.methods.retrain import Retrain
 
 __all__ = ["LastLayerClassifier", "worst_group_accuracy", "worst_group_scorer"]
 
-# Where a method needs a model's head and is given none, plain probes of so many epochs stand in for the model
-# and for its early checkpoints.
+# Where a method needs a model's head and is given none, linear probes trained for these numbers of epochs
+# replace the model and its early checkpoints.
 STAND_IN_EPOCHS, EARLY_EPOCHS = 20, (2, 4, 10)
 
 
 class LastLayerClassifier(ClassifierMixin, BaseEstimator):
     """A linear classifier on features, fitted by one of embedkit's methods.
 
-    Parameters
-    ----------
-    method : a name from `embedkit list methods`, or a `Method`.
-    settings : the method's settings, as in `{"rates": (0.01, 0.1)}`.
-    head : the model's own last layer, as a `Head` or as (weight, bias), with a row for each class in sorted
-        order. With it and no `split`, all rows count as held out. A method that needs one and has none
-        fits a plain probe on a part of the rows first.
-    tune_share : the share of each group that is kept back, where the method has settings to choose among.
-    choose_by : auto, worst-group, worst-class or inferred.
-    random_state : the seed.
-
-    Attributes
-    ----------
-    classes_, head_, coef_ and intercept_ (with a row for each class, also for two), settings_ (those chosen),
-    labels_used_ and notes_.
+    Attributes:
+        classes_: The class labels, sorted.
+        head_: The fitted head.
+        coef_: Its weight, as classes × features. Two classes also have a row each.
+        intercept_: Its bias, one per class.
+        settings_: The settings that the method used or chose.
+        labels_used_: How many class labels and how many attribute labels the method read.
+        notes_: Remarks about the fit, such as groups that had no rows.
     """
+
+    classes_: np.ndarray
+    head_: Head
+    coef_: np.ndarray
+    intercept_: np.ndarray
+    settings_: dict[str, Any]
+    labels_used_: dict[str, int]
+    notes_: list[str]
 
     __metadata_request__fit: ClassVar = {"attribute": True, "split": True, "early_logits": True}
 
@@ -70,16 +71,36 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
         choose_by: str = "auto",
         random_state: Any = 1,
     ) -> None:
+        """Store the parameters. They are checked by `fit`.
+
+        Args:
+            method: A name from `embedkit list methods`, or a `Method`.
+            settings: The method's settings, as in `{"rates": (0.01, 0.1)}`.
+            head: The model's own last layer, as a `Head` or as (weight, bias), with a row for each class in sorted
+                order. With it and no `split`, all rows count as held out. Without it, a method that needs one
+                first fits a linear probe on some of the rows.
+            tune_share: The share of each group that is held out, if the method has settings to choose among.
+            choose_by: The criterion for that choice: auto, worst-group, worst-class or inferred.
+            random_state: The seed, a `RandomState` to draw one from, or None.
+        """
         self.method, self.settings, self.head = method, settings, head
         self.tune_share, self.choose_by, self.random_state = tune_share, choose_by, random_state
 
     def fit(
         self, X: Any, y: Any, attribute: Any = None, split: Any = None, early_logits: Any = None
     ) -> "LastLayerClassifier":
-        """`attribute` has a value per row, or a column per attribute; None and NaN are missing values.
+        """Fit the head, and return this classifier.
 
-        `split` marks rows as train, val or test, and gives them the roles that `probe` does.
-        `early_logits` are an early checkpoint's, as rows × classes or rows × checkpoints × classes.
+        Args:
+            X: The features, as rows × features.
+            y: Each row's class.
+            attribute: A value per row, or a column per attribute. None and NaN are missing values.
+            split: train, val or test for each row, which gives the rows the roles that they have in `probe`.
+            early_logits: The logits of early checkpoints, as rows × classes or rows × checkpoints × classes.
+
+        Raises:
+            EmbedkitError: If a parameter is invalid, or `y` has only one class.
+            NotApplicable: If the method needs labels or logits that it was not given.
         """
         X, y = validate_data(self, X, y, dtype=np.float32, order="C")
         check_classification_targets(y)
@@ -92,7 +113,7 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
         method = find_method(self.method).using(**self.settings or {})
         head = _given_head(self.head, (len(classes), X.shape[1]))
         features = Features(X, _rows(y, attribute, split), head, _early(early_logits, len(classes)))
-        seed = self.random_state if isinstance(self.random_state, int) else _drawn(self.random_state)
+        seed = self.random_state if isinstance(self.random_state, int) else _drawn_seed(self.random_state)
         try:
             self._fit(method, features, split is not None, seed)
         except NotApplicable:
@@ -100,13 +121,17 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
                 raise
             self._fit(method, replace(features, rows=_rows(y, [0] * len(y), split)), split is not None, seed)
             warnings.warn(
-                f"fit got no `attribute`, so {method.name} took the classes for the groups.", stacklevel=2
+                f"fit got no `attribute`, so {method.name} used the classes as the groups.", stacklevel=2
             )
         self.classes_ = classes
         return self
 
     def _fit(self, method: Method, features: Features, was_split: bool, seed: int) -> None:
-        plans = _as_split(features, seed) if was_split else _plans(method, features, self.tune_share, seed)
+        plans = (
+            _as_split(features, seed)
+            if was_split
+            else _partitions_to_try(method, features, self.tune_share, seed)
+        )
         for given, partition in plans:
             task = make_task(method, given, partition, seed, choose_by=self.choose_by)
             try:
@@ -119,7 +144,7 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
             self.notes_ = list(dict.fromkeys(task.notes))
             if given is not features:
                 self.notes_.append(
-                    f"A plain probe on {len(partition.erm):,} labelled rows stood in for the model."
+                    f"A linear probe on {len(partition.erm):,} labelled rows was used in place of the model's head."
                 )
             return
         raise NotApplicable(
@@ -128,18 +153,37 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
         )
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The logits; for two classes, the second less the first."""
+        """The logits, as rows × classes. For two classes, the second minus the first, as one value per row.
+
+        Args:
+            X: The features, as rows × features.
+        """
         logits = self._logits(X)
         return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
 
     def predict(self, X: Any) -> np.ndarray:
+        """Each row's predicted class label.
+
+        Args:
+            X: The features, as rows × features.
+        """
         best = self._logits(X).argmax(axis=1)
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """The class probabilities, as rows × classes.
+
+        Args:
+            X: The features, as rows × features.
+        """
         return softmax(self._logits(X))
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithms of the class probabilities, as rows × classes.
+
+        Args:
+            X: The features, as rows × features.
+        """
         return log_softmax(self._logits(X))
 
     def _logits(self, X: Any) -> np.ndarray:
@@ -148,17 +192,30 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
 
 
 def worst_group_accuracy(y_true: Any, y_pred: Any, *, attribute: Any) -> float:
-    """The lowest accuracy on a class with one value of an attribute. With `attribute=None`, on a class."""
+    """The lowest accuracy on any group, which is a class with one value of an attribute.
+
+    Args:
+        y_true: Each row's class.
+        y_pred: Each row's predicted class.
+        attribute: A value per row, or a column per attribute. With None, the groups are the classes.
+
+    Raises:
+        EmbedkitError: If `attribute` is given but all its values are missing.
+    """
     check_consistent_length(y_true, y_pred, attribute)
     y_true = column_or_1d(y_true)
     groups = groups_of(_rows(y_true, attribute, None))
     if not groups.counts().any():
-        raise EmbedkitError("No row has an attribute, so there is no group to score. Fill some in.")
+        raise EmbedkitError("No row has an attribute, so there is no group to score. Give some rows a value.")
     return metrics.worst_group_accuracy(y_true == column_or_1d(y_pred), groups)
 
 
 def worst_group_scorer() -> Any:
-    """For `scoring=`. It asks for `attribute`, and so needs metadata routing."""
+    """`worst_group_accuracy` as a scorer for `scoring=`. It receives `attribute` by metadata routing.
+
+    Raises:
+        EmbedkitError: If scikit-learn's metadata routing is not enabled.
+    """
     if not get_config()["enable_metadata_routing"]:
         raise EmbedkitError(
             "The scorer gets `attribute` by metadata routing. "
@@ -167,7 +224,7 @@ def worst_group_scorer() -> Any:
     return make_scorer(worst_group_accuracy).set_score_request(attribute=True)
 
 
-def _drawn(random_state: Any) -> int:
+def _drawn_seed(random_state: Any) -> int:
     return int(check_random_state(random_state).randint(2**31 - 1))
 
 
@@ -219,31 +276,35 @@ def _early(logits: Any, classes: int) -> dict[str, np.ndarray]:
 
 
 def _as_split(features: Features, seed: int) -> Iterator[tuple[Features, Partition]]:
+    """The partition that `split` gives; then, if there is no head, the same with a linear probe as the model."""
     partition = make_partition(features.rows, seed)
     yield features, partition
     if features.head is None and len(partition.erm):
         yield _with_stand_in(features, partition, seed), partition
 
 
-def _plans(
+def _partitions_to_try(
     method: Method, features: Features, tune_share: float, seed: int
 ) -> Iterator[tuple[Features, Partition]]:
-    """Ways to share out the rows, the thriftiest first. A method says that it needs more by being unsuited."""
+    """Ways to assign the rows to roles, starting with the one that fits on the most rows.
+
+    A method that needs more, such as tune rows or a head, raises `NotApplicable`, and the next one is tried.
+    """
     read = [role for role in ("pool", "erm") if any(name.startswith(f"{role}.") for name in method.reads)]
     # The rows are held out from a model that is given; without one, they are what there is to train on.
     main = (read[:1] if features.head else read[-1:]) or ["pool"]
     grids = [value for value in method.settings.values() if isinstance(value, tuple)]
     if grids and all(len(grid) == 1 for grid in grids):
-        yield features, _shared_out(features.rows, main, 0, seed)
-    yield features, _shared_out(features.rows, main, tune_share, seed)
+        yield features, _stratified_partition(features.rows, main, 0, seed)
+    yield features, _stratified_partition(features.rows, main, tune_share, seed)
     if features.head is None:
         roles = list(dict.fromkeys([*read, "erm"]))
-        partition = _shared_out(features.rows, roles, tune_share if read else 0, seed)
+        partition = _stratified_partition(features.rows, roles, tune_share if read else 0, seed)
         yield _with_stand_in(features, partition, seed), partition
 
 
-def _shared_out(rows: Rows, fitted: list[str], tune_share: float, seed: int) -> Partition:
-    """Each group divided evenly among the `fitted` roles, after `tune_share` of it is kept back."""
+def _stratified_partition(rows: Rows, fitted: list[str], tune_share: float, seed: int) -> Partition:
+    """Hold out `tune_share` of each group for tuning, and divide the rest evenly among the `fitted` roles."""
     strata = np.unique(
         [rows.labels.codes, *(a.codes for a in rows.attributes.values())], axis=1, return_inverse=True
     )[1]
@@ -257,7 +318,7 @@ def _shared_out(rows: Rows, fitted: list[str], tune_share: float, seed: int) -> 
 
 
 def _with_stand_in(features: Features, partition: Partition, seed: int) -> Features:
-    """A plain probe on the `erm` rows as the model, and shorter runs of it as the early checkpoints."""
+    """Use a linear probe on the `erm` rows as the model, and shorter runs of it as the early checkpoints."""
 
     def probe(epochs: int | None) -> Head:
         fit = Retrain(role="erm", balance="none", usual_epochs=STAND_IN_EPOCHS, epochs=epochs)
