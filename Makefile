@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-cluster bench bench-accuracy gpu-check
+.PHONY: demo test lint docs test-cluster bench bench-accuracy gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/embedkit demo
@@ -16,6 +16,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/flake8 embedkit
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The reference comes from the code, which Sphinx does not watch, so every page is read afresh.
+docs: $(VENV)/.installed-docs
+	$(BIN)/sphinx-build -q --fail-on-warning --fresh-env docs docs/_build
 
 # Ray listens on every interface, so it gets a network with nothing but loopback.
 test-cluster: $(VENV)/.installed-dev $(VENV)/.installed-ray

@@ -59,7 +59,7 @@ def test_the_demo_shows_a_failure_and_its_repair(cli):
 
 
 def test_every_link_in_the_manual_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         for target, _, anchor in (
             link.partition("#") for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text())
         ):
