@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from embedkit.api.annotate import annotate as annotate
     from embedkit.api.compare import compare as compare
     from embedkit.api.demo import demo as demo
+    from embedkit.api.discover import discover as discover
     from embedkit.api.download import download as download
     from embedkit.api.export import export as export
     from embedkit.api.extract import extract as extract
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from embedkit.api.inspect import inspect as inspect
     from embedkit.api.predict import predict as predict
     from embedkit.api.probe import probe as probe
+    from embedkit.api.repair import repair as repair
     from embedkit.api.report import write_report as write_report
     from embedkit.api.train import train as train
     from embedkit.core.head import Head as Head
@@ -40,6 +42,7 @@ _MODULES = {
     "annotate": "api.annotate",
     "compare": "api.compare",
     "demo": "api.demo",
+    "discover": "api.discover",
     "download": "api.download",
     "export": "api.export",
     "extract": "api.extract",
@@ -50,6 +53,7 @@ _MODULES = {
     "predict": "api.predict",
     "probe": "api.probe",
     "read_results": "store.results",
+    "repair": "api.repair",
     "reproduce": "papers.reproduce",
     "train": "api.train",
     "write_report": "api.report",

@@ -5,7 +5,8 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.accuracy.measure import COLUMNS, Scores, measure
+from benchmarks.accuracy.discovery import discovery_table
+from benchmarks.accuracy.measure import COLUMNS, SHIPPED, Scores, measure
 from benchmarks.accuracy.sources import Folders
 from benchmarks.accuracy.speed import speed_table
 from benchmarks.accuracy.table import all_methods, summary
@@ -44,12 +45,13 @@ def _arguments() -> argparse.Namespace:
     add(
         "--method",
         action="append",
-        choices=METHODS,
+        choices=[SHIPPED, *METHODS],
         metavar="NAME",
         help="run only this; keep the others' last scores",
     )
     add("--waterbirds", type=Path, metavar="DIR", help="holds metadata.csv of Waterbirds and its pictures")
     add("--tuning-only", action="store_true", help="leave out the tasks set aside; use this while developing")
+    add("--discovery", action="store_true", help="measure `discover` and `annotate --attribute` instead")
     add("--speed", action="store_true", help="time auto against dfr instead")
     return parser.parse_args()
 
@@ -62,6 +64,9 @@ def _compare(arguments: argparse.Namespace) -> None:
     left_out = "".join(f"Left out {name}: it {lack}.\n" for name, lack in lacking.items())
     if not (tasks := [task for task in asked if task.name not in lacking]):
         raise EmbedkitError(f"{left_out}No task is left to run.")
+    if arguments.discovery:
+        print(discovery_table(tasks, folders), left_out, sep="\n\n")
+        return
     (saved := folders.work / "accuracy").mkdir(parents=True, exist_ok=True)
     scores: Scores = {}
     for task in tasks:

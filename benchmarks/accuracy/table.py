@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from benchmarks.accuracy.measure import COLUMNS, Scores
+from benchmarks.accuracy.measure import COLUMNS, SHIPPED, Scores
 from benchmarks.accuracy.tasks import AccuracyTask
+from embedkit.catalog.methods import METHODS
 
 WORST, MEAN = 0, 1
 PARTS = {"Set aside": True, "Used for tuning": False}
@@ -63,17 +64,41 @@ def _cost_without_cue(scores: Scores, tasks: Sequence[AccuracyTask], column: str
     return ", ".join(f"{lead:+.1f} ({task.name})" for lead, task in zip(leads, tasks, strict=True))
 
 
+def _behind_the_best(scores: Scores, tasks: Sequence[AccuracyTask]) -> str:
+    if not (tasks := [task for task in tasks if task.skewed]):
+        return "–"
+    unlabelled = [
+        c.name
+        for c in COLUMNS
+        if c.method != SHIPPED and (c.labels == "none" or METHODS[c.method].train_only)
+    ]
+    best = np.fmax.reduce([_percent(scores, tasks, name) for name in unlabelled])
+    ours = _percent(scores, tasks, "shipped (none)")
+    return f"{ours.mean():.1f}, against {best.mean():.1f}; furthest {(ours - best).min():+.1f} ({tasks[(ours - best).argmin()].name})"
+
+
+def _shipped_cost(scores: Scores, tasks: Sequence[AccuracyTask]) -> str:
+    if not (tasks := [task for task in tasks if not task.has_cue]):
+        return "–"
+    leads = _percent(scores, tasks, "shipped (none)", MEAN) - _percent(scores, tasks, "logistic", MEAN)
+    return ", ".join(f"{lead:+.1f} ({task.name})" for lead, task in zip(leads, tasks, strict=True))
+
+
 def summary(scores: Scores, tasks: Sequence[AccuracyTask]) -> str:
     parts = _parts(tasks)
     measures = {
-        "Attribute labels on val: points above the better of `dfr` and `dfr-sgd`": _against_dfr,
-        "No attribute labels, skewed val: share of the gap from `class-balanced` to `dfr`": _gap_closed,
-        "No cue, labels on val: mean accuracy less `linear`'s": lambda *both: _cost_without_cue(
+        "No attribute labels, skewed val: the shipped head against each task's best method": _behind_the_best,
+        "No cue, no attribute labels: the shipped head's mean accuracy less `logistic`'s": _shipped_cost,
+        "`auto`. Attribute labels on val: points above the better of `dfr` and `dfr-sgd`": _against_dfr,
+        "`auto`. No attribute labels, skewed val: share of the gap from `class-balanced` to `dfr`": _gap_closed,
+        "`auto`. No cue, labels on val: mean accuracy less `linear`'s": lambda *both: _cost_without_cue(
             *both, "auto"
         ),
-        "No cue, no attribute labels: the same": lambda *both: _cost_without_cue(*both, "auto (none)"),
+        "`auto`. No cue, no attribute labels: the same": lambda *both: _cost_without_cue(
+            *both, "auto (none)"
+        ),
     }
     lines = [
         [name, *(measure(scores, part) for part in parts.values())] for name, measure in measures.items()
     ]
-    return markdown(["`auto`", *parts], lines)
+    return markdown(["Measure", *parts], lines)

@@ -7,21 +7,37 @@ from typing import Any
 
 import numpy as np
 
+from embedkit.api.answered import AnsweredCache
+from embedkit.api.slice_search import SliceSearch
 from embedkit.catalog.methods import current_method
+from embedkit.core.head import margins_of, stacked_logits
+from embedkit.core.rows import INFERRED, Rows
+from embedkit.core.sampling import stratified_draw, stream
 from embedkit.core.splits import Partition
-from embedkit.core.task import Features, NotApplicable, Task, make_task, partition_of
-from embedkit.data.manifest import Data
-from embedkit.data.tables import write_csv
+from embedkit.core.task import make_task
+from embedkit.data.manifest import Data, likeness_key, tidy
+from embedkit.data.tables import plain_name, write_csv
 from embedkit.errors import EmbedkitError, require_positive, some
 from embedkit.files import write_text
 from embedkit.inputs.base import Example
 from embedkit.methods.selective import most_useful_first
 from embedkit.progress import log
 from embedkit.report.pages import labelling_page, require_own_page
-from embedkit.store.answers import COLUMNS, read_answers, require_no_answers, row_keys
-from embedkit.store.cache import Cache, open_cache
+from embedkit.selection.stratified import allocate, strata_of
+from embedkit.store.answers import (
+    COLUMNS,
+    STRATUM_SUFFIX,
+    WRITTEN_COLUMNS,
+    Answers,
+    read_answers,
+    require_no_answers,
+    row_keys,
+    stratum_cell,
+)
+from embedkit.store.cache import Cache
 from embedkit.store.sources import find_examples, find_manifest
 
+CLASS_ROWS, ATTRIBUTE_ROWS = 100, 40
 LONGEST_CELL = 30_000  # characters; Excel spills a longer text into the next row
 
 
@@ -33,7 +49,7 @@ class Questions:
         ids: The rows' ids, the most useful first.
         table: The CSV file to fill in.
         page: The labelling page. None where there are no inputs to show.
-        picked_by: What the model's predictions were compared with to rank the rows, in words.
+        picked_by: What the model's predictions were compared with to rank the rows, in words. Empty for an attribute.
     """
 
     ids: tuple[str, ...]
@@ -44,9 +60,12 @@ class Questions:
 
 def annotate(
     cache: str | Path | Cache,
-    n: int = 100,
+    n: int | None = None,
     output: str | Path = "todo.csv",
     *,
+    attribute: str | None = None,
+    values: Sequence[str] = (),
+    question: str | None = None,
     labels: Any = (),
     encoding: str = "utf-8",
     data: str | Path | Data | None = None,
@@ -56,39 +75,107 @@ def annotate(
     """Ask for the few labels that help most, in a CSV file and an offline page.
 
     Args:
-        cache: A cache whose val split has rows without a class.
-        n: How many rows to ask about.
+        cache: A cache, or its path.
+        n: How many rows to ask about. By default 100 for classes, and 40 for an attribute.
         output: The CSV file. The page is written beside it.
+        attribute: Ask for this attribute on labelled val rows, instead of for the class of unlabelled ones.
+        values: The attribute's possible values. By default those in the cache, or yes and no.
+        question: What the page asks about each row.
         labels: Answers to an earlier `annotate`. The rows that they list are not asked again.
         encoding: The text encoding of those answers.
         data: The cache's manifest or folder, if it has moved.
         ids_only: Write no inputs and no page.
-        seed: The seed of the dropout.
+        seed: The seed of the dropout, or of the draw for an attribute.
 
     Returns:
         The ids that were asked about, and the files.
 
     Raises:
-        EmbedkitError: If no unlabelled row is left, the inputs have changed, or `output` holds answers.
+        EmbedkitError: If no row is left to ask about, the inputs have changed, or `output` holds answers.
     """
     require_positive("-n", n)
-    cache = cache if isinstance(cache, Cache) else open_cache(cache)
+    if attribute is None and (values or question):
+        raise EmbedkitError("--values and --question go with --attribute NAME.")
+    source = AnsweredCache.open(cache)
     if Path(output).suffix.lower() not in (".csv", ".html"):
         raise EmbedkitError(f"-o must name a CSV file, such as todo.csv, not {str(output)!r}.")
     table, page = Path(output).with_suffix(".csv"), Path(output).with_suffix(".html")
     require_no_answers(table)
     require_own_page(page)
-    partition = partition_of(cache.features, seed)
-    candidates = _candidates(cache, partition, read_answers(cache, labels, encoding).listed, n)
-    ranked, source = most_useful_first(_with_current_head(cache.features, partition, seed), candidates)
-    rows = ranked[:n]
-    ids, examples = cache.about.rows.ids[rows], None if ids_only else _examples(cache, rows, data)
-    header, lines = _csv_contents(row_keys(cache, rows), examples or [Example(name) for name in ids])
-    html = examples and labelling_page(examples, cache.about.rows.classes, header, lines, table.name)
+    cache, earlier = source.cache, read_answers(source.cache, labels, encoding)
+    known, strata, picked_by = cache.about.rows, {}, ""
+    if attribute is None:
+        column, choices, partition = "label", known.classes, source.partition(seed)
+        candidates = _candidates(cache, partition, earlier.listed, n or CLASS_ROWS)
+        task = make_task(current_method(source.features), source.features, partition, seed)
+        ranked, picked_by = most_useful_first(replace(task, head=source.current_head()), candidates)
+        rows = ranked[: n or CLASS_ROWS]
+    else:
+        column, choices = _attribute_choices(earlier.rows, attribute, values)
+        rows, strata[column + STRATUM_SUFFIX] = _stratified(
+            source, earlier, column, n or ATTRIBUTE_ROWS, seed
+        )
+        question = question or f"{column}?"
+    ids, examples = known.ids[rows], None if ids_only else _examples(cache, rows, data)
+    columns = {
+        "key": row_keys(cache, rows),
+        "id": list(ids),
+        column: [""] * len(rows),
+        **strata,
+        **_inputs(examples),
+    }
+    header, lines = list(columns), [list(line) for line in zip(*columns.values(), strict=True)]
+    html = examples and labelling_page(examples, choices, header, lines, table.name, column, question)
     write_csv(table, header, lines, "utf-8-sig")  # the byte order mark tells Excel to read, and save, UTF-8
     if html:
         write_text(page, html)
-    return Questions(tuple(ids), table, page if html else None, source)
+    return Questions(tuple(ids), table, page if html else None, picked_by)
+
+
+def _attribute_choices(rows: Rows, name: str, values: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """The attribute's column, spelt as it already is if it exists, and its possible values."""
+    plain = plain_name(name)
+    if (
+        not plain
+        or plain in (*COLUMNS, *WRITTEN_COLUMNS)
+        or plain.startswith(INFERRED)
+        or plain.endswith(STRATUM_SUFFIX)
+    ):
+        raise EmbedkitError(f"An attribute cannot be named {name!r}. Choose another --attribute.")
+    name = next((own for own in rows.attributes if plain_name(own) == plain), plain)
+    existing = rows.attributes[name].names if name in rows.attributes else ()
+    choices = tuple(dict.fromkeys([*existing, *map(tidy, values)])) or ("yes", "no")
+    if len(set(map(likeness_key, choices))) < max(2, len(choices)):
+        raise EmbedkitError(f"--values needs two or more values that differ, not {some(map(repr, choices))}.")
+    return name, choices
+
+
+def _stratified(
+    source: AnsweredCache, earlier: Answers, attribute: str, n: int, seed: int
+) -> tuple[np.ndarray, list[str]]:
+    """Val rows drawn at random within strata, in a random order, and the cell that records each one's stratum.
+
+    The strata do not depend on any answer, so that the rows of several rounds form one sample.
+    """
+    search, known, rows = SliceSearch(source), source.features.rows, source.validation().rows
+    rows = rows[~known.attributes[attribute].known[rows]] if attribute in known.attributes else rows
+    asked = np.isin(rows, [row for own in earlier.samples if own.attribute == attribute for row in own.rows])
+    if asked.all():
+        raise EmbedkitError(
+            f"Every labelled val row of {source.cache.path} has {attribute}, or has been asked about."
+        )
+    labels, logits = (
+        known.labels.codes[rows],
+        stacked_logits([source.current_head()], source.features.values, rows),
+    )
+    suspected = np.isin(rows, [row for found in search.slices for row in found.part.rows])
+    strata, rng = (
+        strata_of(labels, suspected, margins_of(logits[0], labels)),
+        stream(seed, "attribute", attribute),
+    )
+    left = np.flatnonzero(~asked)
+    drawn = rng.permutation(left[stratified_draw(strata[left], allocate(strata[left], n), rng)])
+    return rows[drawn], list(map(stratum_cell, strata[drawn], np.bincount(strata)[strata[drawn]]))
 
 
 def _candidates(cache: Cache, partition: Partition, asked: np.ndarray, n: int) -> np.ndarray:
@@ -101,14 +188,6 @@ def _candidates(cache: Cache, partition: Partition, asked: np.ndarray, n: int) -
     if len(rows) < n:
         log.warning("There are only %s unlabelled rows to ask about.", f"{len(rows):,}")
     return rows
-
-
-def _with_current_head(features: Features, partition: Partition, seed: int) -> Task:
-    task = make_task(method := current_method(features), features, partition, seed)
-    try:
-        return replace(task, head=method.run(task).head)
-    except NotApplicable as error:
-        raise EmbedkitError(f"Picking rows needs a head, and there is none, since {error}") from None
 
 
 def _examples(cache: Cache, rows: np.ndarray, data: str | Path | Data | None) -> list[Example] | None:
@@ -128,10 +207,9 @@ def _examples(cache: Cache, rows: np.ndarray, data: str | Path | Data | None) ->
     return list(found.values())
 
 
-def _csv_contents(keys: Sequence[str], examples: Sequence[Example]) -> tuple[list[str], list[list[str]]]:
-    first = examples[0]
-    header = [*COLUMNS, *(["path"] if first.path else ["text", "text_pair"][: len(first.texts)])]
-    return header, [
-        [key, item.id, "", *([item.path] if item.path else (text[:LONGEST_CELL] for text in item.texts))]
-        for key, item in zip(keys, examples, strict=True)
-    ]
+def _inputs(examples: Sequence[Example] | None) -> dict[str, list[str]]:
+    """The columns that show each row's input."""
+    if not examples or examples[0].path:
+        return {"path": [str(item.path) for item in examples]} if examples else {}
+    parts = enumerate(["text", "text_pair"][: len(examples[0].texts)])
+    return {name: [item.texts[part][:LONGEST_CELL] for item in examples] for part, name in parts}

@@ -70,7 +70,7 @@ def compare(options: CompareOptions) -> Comparison:
     shipped = {name: part.shipped.method for name, part in results.items() if part.shipped}
     if not all(shipped.get(name) in correct[name] for name in names):
         return Comparison(results, {})
-    rows = probers[names[0]].validation().objective.rows.take(shared[names[0]])
+    rows = probers[names[0]].source.validation().objective.rows.take(shared[names[0]])
     return _comparison(results, shipped, correct, Objective.for_choosing(rows).groups)
 
 
@@ -79,7 +79,7 @@ def _shared_rows(probers: Mapping[str, Prober]) -> dict[str, np.ndarray]:
 
     Each backbone finds its own near-copies, so a few rows may differ.
     """
-    rows = {name: prober.validation().objective.rows for name, prober in probers.items()}
+    rows = {name: prober.source.validation().objective.rows for name, prober in probers.items()}
     ids = reduce(np.intersect1d, (own.ids for own in rows.values()))
     places = {name: np.intersect1d(own.ids, ids, return_indices=True)[1] for name, own in rows.items()}
 
@@ -91,7 +91,7 @@ def _shared_rows(probers: Mapping[str, Prober]) -> dict[str, np.ndarray]:
     for name, prober in probers.items():
         if labels_and_attributes(name) != labels_and_attributes(first) or 2 * len(ids) < len(rows[name]):
             raise EmbedkitError(
-                f"{probers[first].cache.path} and {prober.cache.path} differ in their labelled val rows or groups, "
+                f"{probers[first].source.cache.path} and {prober.source.cache.path} differ in their labelled val rows or groups, "
                 "so they cannot be compared. Extract both from one manifest, or add --no-recommend."
             )
     return places

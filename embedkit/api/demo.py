@@ -1,16 +1,16 @@
-"""`demo`: train, extract and probe, on data that needs no download."""
+"""`demo`: train and repair, on data that needs no download."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from embedkit.api.extract import extract
-from embedkit.api.probe import probe
+from embedkit.api.repair import repair
 from embedkit.api.train import train
 from embedkit.core.sampling import stream
 from embedkit.data.manifest import Data
-from embedkit.files import atomic_write
+from embedkit.files import atomic_write, write_text
 from embedkit.progress import log
 from embedkit.store.results import Results
 
@@ -25,10 +25,10 @@ SPLITS = {"train": (220, 0.02), "val": (160, 0.5), "test": (150, 0.5)}
 
 
 def demo(output: str | Path = "demo") -> Results:
-    """Train, extract and repair, on built-in data with a shortcut.
+    """Train a model on built-in data with a shortcut, and repair it without attribute labels.
 
     Args:
-        output: The folder for the data, the run, the cache and the results.
+        output: The folder for the data, the run, and all that `repair` writes.
 
     Returns:
         The results of `probe`.
@@ -36,13 +36,18 @@ def demo(output: str | Path = "demo") -> Results:
     folder = Path(output)
     if not (folder / "digits").exists():
         _write_digits(folder / "digits")
-    data = Data(folder / "digits" / "manifest.csv", ["background"])
-    log.info("1/3 Training on round and straight digits, 98% of them on their class's usual background.")
+    data = Data(_without_attribute(folder / "digits" / "manifest.csv"), ["background"])
+    log.info("Training on round and straight digits, 98% of them on their class's usual background.")
     train(data, BACKBONE, folder / "run", epochs=EPOCHS, image_size=SIZE, resize=SIZE, augment="crop")
-    log.info("2/3 Caching the trained model's features.")
-    cache = extract(data, folder / "run", folder / "features.h5")
-    log.info("3/3 Comparing the model's own last layer (erm) with retrained ones.")
-    return probe(cache, output=folder / "results")
+    log.info("Repairing from class labels alone. The background is known only for test, to check the result.")
+    return repair(data, folder / "run", folder, describe_with="none").results
+
+
+def _without_attribute(manifest: Path) -> Path:
+    """Write a copy of the manifest in which only test has the background, and return its path."""
+    text = re.sub(r",\w+,(train|val)$", r",,\1", manifest.read_text(), flags=re.MULTILINE)
+    write_text(copy := manifest.with_name("classes-only.csv"), text)
+    return copy
 
 
 def _write_digits(folder: Path) -> Path:

@@ -123,7 +123,7 @@ def export(
         )
         card = model_card(exported, results, model.transform.describe())
         (folder / "README.md").write_text(card, encoding="utf-8")
-        write_seen_rows(folder, _seen_rows(source, results, result, spec))
+        write_seen_rows(folder, _seen_rows(source, results, result, spec, examples))
         write_record(folder, _record(exported, results))
     return exported
 
@@ -198,7 +198,7 @@ def _require_same_labels(cache: Cache, data: Data) -> None:
     require_same_labels(cache, manifest)
 
 
-def _seen_rows(cache: Cache, results: Results, result: Result, spec: BackboneSpec) -> np.ndarray:
+def _seen_rows(cache: Cache, results: Results, result: Result, spec: BackboneSpec, data: Data) -> np.ndarray:
     """Digests of the inputs whose labels the exported model may have learnt from."""
     about, trained = cache.about, partition_of(cache.features, result.seed).erm
     assert about.digests is not None
@@ -206,7 +206,11 @@ def _seen_rows(cache: Cache, results: Results, result: Result, spec: BackboneSpe
     if not (result.method in METHODS and METHODS[result.method].train_only):
         seen |= about.rows.labels.known & (about.rows.splits != SPLITS.index("test"))
         seen[results.cache.get("answered_rows", [])] = True
-    return np.concatenate([about.digests[seen], training_digests(spec.name, spec.checkpoint)])
+    digests = [about.digests[seen], training_digests(spec.name, spec.checkpoint)]
+    if about.provenance.get("train_left_out"):
+        manifest = read_manifest(data)
+        digests.append(manifest.take(manifest.rows.in_split("train")).digests()[0])
+    return np.concatenate(digests)
 
 
 def _sample(cache: Cache, data: Data) -> _Sample:

@@ -26,6 +26,7 @@ from embedkit.errors import EmbedkitError
 from embedkit.files import remove, write_lock
 from embedkit.store.cache import Cache, Description, work_folder
 from embedkit.store.cache_builder import CacheBuilder, ModelRecord, Request
+from embedkit.store.exported import model_folder
 from embedkit.store.run import is_run, open_run
 from embedkit.store.sources import seen_by
 
@@ -41,7 +42,8 @@ NOT_FOR_MODULES = (
     *sorted(FeatureOptions.__dataclass_fields__.keys() - {"classes", "head"}),
 )
 
-_Loader = Callable[[], "Extractor"]
+RowFilter = Callable[[Manifest, np.ndarray], np.ndarray]
+_Loader = Callable[[Manifest], "Extractor"]
 
 
 @dataclass(frozen=True)
@@ -87,13 +89,25 @@ def extract(options: ExtractOptions) -> Cache:
     Raises:
         EmbedkitError: If the data or the model cannot be used. The old cache and finished rows are kept.
     """
+    return extract_rows(options)
+
+
+def extract_rows(options: ExtractOptions, needed: RowFilter | None = None) -> Cache:
+    """Do what `extract` does, for some of the rows.
+
+    Args:
+        options: The parameters of `extract`.
+        needed: Gives the positions of the rows to cache, from the manifest and its digests. None takes all.
+    """
     output = Path(options.output)
     with ExitStack() as stack:
         named = isinstance(options.backbone, str | Path)
-        request, load = _from_name(options, stack) if named else _from_module(options)
+        request, loader = _from_name(options, stack) if named else _from_module(options)
         require_no_overlap(request.manifest, request.digests, request.seen)
+        request = request.take(needed(request.manifest, request.digests)) if needed else request
         stack.enter_context(write_lock(output))
-        builder, load = CacheBuilder(request, output), cache(load)  # the model is loaded only if it has work
+        builder = CacheBuilder(request, output)
+        load = cache(lambda: loader(request.manifest))  # the model is loaded only if it has work
         model = builder.reusable_model() or _compute_features(builder, load())
         about = builder.describe(model)
         written = builder.write(replace(about, early_logits=_early_logits(builder, about, load)))
@@ -113,7 +127,9 @@ def _compute_features(builder: CacheBuilder, extractor: "Extractor") -> ModelRec
     return model
 
 
-def _early_logits(builder: CacheBuilder, about: Description, load: _Loader) -> dict[str, np.ndarray]:
+def _early_logits(
+    builder: CacheBuilder, about: Description, load: Callable[[], "Extractor"]
+) -> dict[str, np.ndarray]:
     """Each early checkpoint's logits on the pool, from which SELF picks.
 
     Without a run's fixed partition, any val row may fall into the pool, so all of val is computed.
@@ -140,7 +156,7 @@ def _was_given(options: ExtractOptions, name: str) -> bool:
 def _from_name(options: ExtractOptions, stack: ExitStack) -> tuple[Request, _Loader]:
     """The cache request and a loader of the model, for a backbone that is given by name or folder."""
     _refuse(options, ONLY_FOR_MODULES, "Some options apply only when the backbone is a torch.nn.Module.")
-    folder = Path(options.backbone).expanduser()
+    folder = model_folder(Path(options.backbone).expanduser())
     spec = BackboneSpec(
         str(folder.resolve() if folder.is_dir() else options.backbone), **options.only(FeatureOptions)
     )
@@ -160,12 +176,12 @@ def _from_name(options: ExtractOptions, stack: ExitStack) -> tuple[Request, _Loa
         "seen": seen and arrays_digest({"digests": seen.digests}),
     }
 
-    def load() -> "Extractor":
+    def load(rows: Manifest) -> "Extractor":
         from embedkit.models.extract import Extractor
         from embedkit.models.ray import RayRunner, ray_workers
 
         workers = stack.enter_context(ray_workers(options.ray, compute.device)) if options.ray else None
-        return Extractor(spec, compute, manifest, run, RayRunner(compute, workers) if workers else None)
+        return Extractor(spec, compute, rows, run, RayRunner(compute, workers) if workers else None)
 
     return Request(
         manifest, digests, settings, describe(data), seen, unreadable, options.skip_unreadable
@@ -213,7 +229,7 @@ def _from_module(options: ExtractOptions) -> tuple[Request, _Loader]:
         "run": None,
     }
     request = Request(manifest, transform.digests, settings, describe(data))
-    return request, lambda: Extractor(spec, options, manifest, None, loaded=backbone)
+    return request, lambda rows: Extractor(spec, options, rows, None, loaded=backbone)
 
 
 def _names(names: Any) -> tuple[str, ...] | None:

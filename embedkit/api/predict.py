@@ -16,7 +16,7 @@ from embedkit.data.tables import write_csv
 from embedkit.errors import EmbedkitError
 from embedkit.files import require_writable
 from embedkit.progress import log, progress
-from embedkit.store.exported import read_record
+from embedkit.store.exported import model_folder, read_record
 
 if TYPE_CHECKING:
     from embedkit.models.backbone import Backbone
@@ -56,7 +56,7 @@ class PredictOptions(Compute):
     """The parameters of `predict`.
 
     Attributes:
-        model: A folder that `export` or `train` wrote, or another classifier that knows its class names.
+        model: A folder that `repair`, `export` or `train` wrote, or another classifier that knows its class names.
         data: A manifest, a folder of pictures or texts, a table or a `Data`. It needs no labels.
         output: The CSV file to write.
         skip_unreadable: Leave the rows of unreadable pictures without a prediction, instead of stopping.
@@ -162,11 +162,12 @@ def _require_valid_logits(
 def _classifier(name: str, manifest: Manifest) -> tuple["Backbone", tuple[str, ...]]:
     if ":" not in name and not Path(name).expanduser().is_dir():
         raise EmbedkitError(f"There is no model folder {name}. Make one with `embedkit export`.")
-    record = read_record(Path(name).expanduser())
+    folder = model_folder(Path(name).expanduser())
+    record = read_record(folder)
 
     from embedkit.models.loaders import load_backbone, require_same_kind
 
-    backbone = load_backbone(BackboneSpec(name))
+    backbone = load_backbone(BackboneSpec(str(folder) if record else name))
     require_same_kind(backbone, manifest)
     if not backbone.trained_head or len(classes := backbone.class_names or ()) < 2:
         raise EmbedkitError(

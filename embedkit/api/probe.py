@@ -4,21 +4,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
 
+from embedkit.api.answered import AnsweredCache
 from embedkit.catalog.methods import METHODS, current_method, find_method
 from embedkit.config import ChooseBy, Config, takes
-from embedkit.core.objective import Objective
-from embedkit.core.task import Features, Method, NotApplicable, partition_of
+from embedkit.core.metrics import GroupScore
+from embedkit.core.objective import Objective, has_labelled_groups
+from embedkit.core.task import Features, Method, NotApplicable
 from embedkit.errors import EmbedkitError, require_choice, some
-from embedkit.progress import log
 from embedkit.report.notes import notes_on, unused_val, with_caveats
-from embedkit.selection.cross_validation import CrossValidation, Predictions, predict_fold
+from embedkit.selection.cross_validation import Predictions, predict_fold
 from embedkit.selection.evaluation import Result, run_method
+from embedkit.selection.inferred_groups import GroupInference
 from embedkit.selection.scheduler import FitJob, Scheduler
-from embedkit.store.cache import Cache, open_cache, work_folder
+from embedkit.selection.stratified import StratifiedSample
+from embedkit.store.cache import Cache
 from embedkit.store.results import Results, require_replaceable, write_results
 
 FEWEST_ROWS = 10  # labelled val rows that a recommendation needs; a group with fewer gets a note
@@ -33,7 +37,7 @@ class FitOptions(Config):
         settings: Changes to the methods' settings, as in rates=0.01,0.1. A plain name applies to every method that
             has it, and METHOD.NAME to one.
         attributes: Make groups from only these of the cache's attributes.
-        labels: Answers to `annotate`: files or tables.
+        labels: Answers to `annotate`, or groups from `discover`: files or tables.
         encoding: The text encoding of those answers.
         recommend: Recommend one of several methods. This costs three more fits of each.
         choose_by: Which groups decide among a method's candidate settings.
@@ -91,11 +95,8 @@ class Prober:
     """Runs methods on one cache. As a context manager, it closes its worker pool on exit.
 
     Attributes:
-        cache: The opened cache.
-        features: Its features, with the labels from `annotate` filled in.
-        unanswered: Its features without those labels.
-        answered: The indices of the rows that those labels cover.
-        answer_files: The paths, encoding and digest of the answers. None unless all came from files.
+        source: The cache, with the labels from `annotate` and any inferred attributes.
+        inference: Infers groups. None if they are labelled or supplied, or if none was found.
         current: The baseline method, which the others are compared with.
         methods: The methods to run, by name, with their settings applied.
         asked: The names of the methods that the caller chose. These fail instead of being skipped.
@@ -104,11 +105,8 @@ class Prober:
         out_of_fold: What `cross_validate` found, by method. Empty until it runs.
     """
 
-    cache: Cache
-    features: Features
-    unanswered: Features
-    answered: np.ndarray
-    answer_files: dict[str, Any] | None
+    source: AnsweredCache
+    inference: GroupInference | None
     current: Method
     methods: dict[str, Method]
     asked: set[str]
@@ -129,29 +127,8 @@ class Prober:
         Raises:
             EmbedkitError: If a method, setting, attribute or device is unknown, or no test row is labelled.
         """
-        attributes, labels, encoding = options.attributes, options.labels, options.encoding
-        self.cache = cache = cache if isinstance(cache, Cache) else open_cache(cache)
-        if work_folder(cache.path).exists():
-            log.warning("A newer extraction into %s is unfinished, so the older cache is used.", cache.path)
-        # Partitions are made without the answers, so that every answered row stays in the pool.
-        self.unanswered = self.features = _with_attributes(cache.features, attributes)
-        self.answered = np.empty(0, int)
-        self.answer_files = None
-        if not (labels is None or (isinstance(labels, list | tuple) and not labels)):
-            from embedkit.store.answers import read_answers
-
-            answers = read_answers(cache, labels, encoding)
-            self.features = _with_attributes(replace(cache.features, rows=answers.rows), attributes)
-            self.answered = answers.answered
-            sources = labels if isinstance(labels, list | tuple) else [labels]
-            if all(isinstance(source, str | Path) for source in sources):
-                paths = [str(Path(source).resolve()) for source in sources]
-                self.answer_files = {"paths": paths, "encoding": encoding, "digest": answers.digest}
-            if not len(self.answered):
-                log.warning("The answers add no new labels. Were they saved?")
-            else:
-                log.info("The answers add labels to %d rows.", len(self.answered))
-        _require_test_rows(cache, self.features)
+        self.source = AnsweredCache.open(cache, options.labels, options.encoding, options.attributes)
+        _require_test_rows(self.source.cache, self.features)
         asked = [methods] if isinstance(methods, str | Method) else methods
         self.current = current_method(self.features)
         defaults = [method for method in METHODS.values() if method.default]
@@ -162,9 +139,27 @@ class Prober:
             from embedkit.models.devices import find_device
 
             find_device(options.device)
-        self.seeds = options.seeds
+        self.seeds, self.inference = options.seeds, None
+        if not all(method.train_only for method in self.methods.values()) or self.source.samples:
+            self._infer_groups()
         self.scheduler = Scheduler(self.features, options.device, options.choose_by)
         self.out_of_fold = {}
+
+    @property
+    def features(self) -> Features:
+        """What the methods are fitted on."""
+        return self.source.features
+
+    def _infer_groups(self) -> None:
+        """Add inferred attributes to the rows, unless val has labelled or supplied ones."""
+        validation = self.source.validation()
+        judged = validation.features.rows.take(validation.rows)
+        if not len(judged) or judged.inferred or has_labelled_groups(judged):
+            return
+        inference = GroupInference(self.features, validation.partition)
+        if columns := inference.columns(validation.partition):
+            features = replace(self.features, rows=replace(self.features.rows, inferred=columns))
+            self.source, self.inference = replace(self.source, features=features), inference
 
     def __enter__(self) -> "Prober":
         return self
@@ -187,29 +182,30 @@ class Prober:
         if recommend:
             self.methods.setdefault(self.current.name, self.current)
         runs, skipped = self._run()
-        cache, rows = self.cache, self.features.rows
+        cache, rows = self.source.cache, self.features.rows
         grouped_by = Objective.for_reporting(rows.take(rows.in_split("test"))).grouped_by
         source = {
             "path": str(cache.path.resolve()),
             "identity": cache.identity,
             "labels": cache.labels_digest,
             "provenance": cache.about.provenance,
-            "answers": len(self.answered),
-            "answered_rows": self.answered.tolist(),
-            "answer_files": self.answer_files,
+            "answers": len(self.source.answered),
+            "answered_rows": self.source.answered.tolist(),
+            "answer_files": self.source.files,
         }
         notes = notes_on(self.features, runs, grouped_by)
         results = Results(tuple(runs), rows.classes, grouped_by, source, skipped, notes)
         if recommend and len(results.methods) > 1:
             results = self._with_recommendation(results)
-        return with_caveats(results, self.features, partition_of(self.unanswered, 0))
+        results = replace(results, estimates=self._estimates(results))
+        return with_caveats(results, self.features, self.source.partition(0))
 
     def _run(self) -> tuple[list[Result], dict[str, str]]:
         """The result for each method and seed, and the reason for each method that was skipped."""
         seeds = {
             name: list(dict.fromkeys(self.seeds or method.seeds)) for name, method in self.methods.items()
         }
-        partitions = {seed: partition_of(self.unanswered, seed) for seed in set().union(*seeds.values())}
+        partitions = {seed: self.source.partition(seed) for seed in set().union(*seeds.values())}
         fits = [
             FitJob(run_method, method, partitions[seed], seed)
             for name, method in self.methods.items()
@@ -222,7 +218,7 @@ class Prober:
                 outcomes[fit.method.name, fit.seed] = outcome
             elif fit.method.name in self.asked:
                 raise NotApplicable(
-                    f"{self.cache.path}: {outcome} {unused_val(self.features, fit.partition)}".strip()
+                    f"{self.source.cache.path}: {outcome} {unused_val(self.features, fit.partition)}".strip()
                 )
             else:
                 skipped.setdefault(fit.method.name, str(outcome))
@@ -233,18 +229,10 @@ class Prober:
             if name not in skipped
         ]
         if not results:
-            raise EmbedkitError("\n  ".join([f"No method can run on {self.cache.path}:", *skipped.values()]))
+            raise EmbedkitError(
+                "\n  ".join([f"No method can run on {self.source.cache.path}:", *skipped.values()])
+            )
         return results, skipped
-
-    def validation(self, seed: int = 0) -> CrossValidation:
-        """The cross-validation folds of val.
-
-        Rows chosen by `annotate` are not scored: they were picked for being hard, so they are not a random sample.
-
-        Args:
-            seed: The seed of the partition.
-        """
-        return CrossValidation.of(self.features, partition_of(self.unanswered, seed), excluded=self.answered)
 
     def cross_validate(self, results: Results) -> dict[str, Predictions]:
         """The out-of-fold predictions on val, by method. They are computed once.
@@ -255,35 +243,59 @@ class Prober:
         Returns:
             An entry for each method that runs on every fold, and no entry at all if val has too few rows.
         """
-        if self.out_of_fold or len(self.validation().rows) < FEWEST_ROWS:
+        if self.out_of_fold or len(self.source.validation().rows) < FEWEST_ROWS:
             return self.out_of_fold
         firsts = {name: results.of(name)[0] for name in results.methods}
-        by_seed = {seed: self.validation(seed) for seed in {run.seed for run in firsts.values()}}
+        # All methods share the folds, so that the groups are inferred once for each.
+        shared = self.source.validation(mode(run.seed for run in firsts.values()))
+        by_seed = {seed: self.source.validation(seed) for seed in {run.seed for run in firsts.values()}}
+        inferred = [
+            self.inference.columns(shared.without(fold)) if self.inference else self.features.rows.inferred
+            for fold in shared.folds
+        ]
         fits = [
             FitJob(
-                partial(predict_fold, rows=own.rows[fold]), self.methods[name], own.without(fold), run.seed
+                partial(predict_fold, rows=shared.rows[fold], inferred=columns),
+                self.methods[name],
+                by_seed[run.seed].without(fold),
+                run.seed,
             )
             for name, run in firsts.items()
-            for own in [by_seed[run.seed]]
-            for fold in own.folds
+            for fold, columns in zip(shared.folds, inferred, strict=True)
             if not self.methods[name].train_only
         ]
         outcomes = dict(self.scheduler.run("Cross-validating", fits))
         for name, run in firsts.items():
-            by_fold, own = [outcomes[fit] for fit in fits if fit.method.name == name], by_seed[run.seed]
+            by_fold = [outcomes[fit] for fit in fits if fit.method.name == name]
             if not any(isinstance(outcome, NotApplicable) for outcome in by_fold):
                 self.out_of_fold[name] = (
-                    own.joined(by_fold) if by_fold else Predictions.of(run.head, self.features, own.rows)
+                    shared.joined(by_fold)
+                    if by_fold
+                    else Predictions.of(run.head, self.features, shared.rows)
                 )
         return self.out_of_fold
 
+    def _estimates(self, results: Results) -> dict[str, tuple[GroupScore, ...]]:
+        """Each method's accuracy on the groups that `annotate --attribute` asked about."""
+        if not self.source.samples:
+            return {}
+        rows, estimates = self.source.validation().rows, {}
+        samples = [sample.within(rows) for sample in self.source.samples]
+        for name, predictions in self.cross_validate(results).items():
+            hits = (predictions.correct[np.searchsorted(rows, sample.rows)] for sample in samples)
+            found = map(StratifiedSample.estimate, samples, [self.features.rows] * len(samples), hits)
+            estimates[name] = tuple(group for groups in found for group in groups)
+        return estimates
+
     def _with_recommendation(self, results: Results) -> Results:
-        validation, predictions = self.validation(), self.cross_validate(results)
+        validation, predictions = self.source.validation(), self.cross_validate(results)
         if len(predictions) < 2:
             note = (
                 f"No recommendation: val has {len(validation.rows):,} rows to validate on, which is too few. "
                 "Label some val rows, drawn at random, in the manifest; rows from `annotate` are not used for this."
             )
+            if predictions:
+                note = "No recommendation: val has too few rows of some class or group for cross-validation."
             return replace(results, notes=(*results.notes, note))
         seeds = {name: results.of(name)[0].seed for name in results.methods}
         current = self.current.name if self.current.name in predictions else next(iter(predictions))
@@ -292,7 +304,10 @@ class Prober:
             for name in results.methods
             if name not in predictions
         ]
-        groups = Objective.for_reporting(validation.objective.rows).groups
+        judged = validation.objective.rows
+        groups = Objective.for_reporting(
+            replace(judged, attributes={}) if validation.objective.inferred else judged
+        ).groups
         counts = zip(groups.names, groups.counts(), strict=True)
         if small := [f"[{name}]" for name, count in counts if count < FEWEST_ROWS]:
             notes.append(
@@ -311,21 +326,6 @@ def _distinct(methods: Iterable[Method]) -> list[Method]:
                 f"Two different methods are named {method.name!r}. Give each its own name with `method.named(NAME)`."
             )
     return list(by_name.values())
-
-
-def _with_attributes(features: Features, names: Sequence[str]) -> Features:
-    """Keep only the named attributes, or all if none is named."""
-    names = [names] if isinstance(names, str) else names
-    known = features.rows.attributes
-    for name in names:
-        if not known:
-            raise EmbedkitError(
-                f"The cache has no attributes. Repeat `extract` with --attribute {name}; no row is computed again."
-            )
-        require_choice("attribute", name, known)
-    return replace(
-        features, rows=replace(features.rows, attributes={name: known[name] for name in names or known})
-    )
 
 
 def _configured(methods: Sequence[Method], settings: Mapping[str, Any]) -> list[Method]:

@@ -1,27 +1,31 @@
 """`report`: results as one page, with examples from the data."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from embedkit.api.answered import AnsweredCache
+from embedkit.api.slice_search import SliceSearch
 from embedkit.core.groups import groups_of
 from embedkit.core.head import softmax, stacked_logits
-from embedkit.core.sampling import highest_first
+from embedkit.core.sampling import evenly, highest_first
 from embedkit.data.manifest import Data, Manifest
 from embedkit.errors import EmbedkitError
 from embedkit.files import write_text
 from embedkit.progress import log
 from embedkit.report.html import Gallery, GalleryItem, Section, contrasted, report_page
 from embedkit.report.pages import require_own_page
-from embedkit.selection.evaluation import Result
+from embedkit.report.wording import failure
 from embedkit.store.cache import Cache
+from embedkit.store.findings import Findings, kept_findings
 from embedkit.store.results import Results, read_results
 from embedkit.store.sources import StaleResults, cache_of, find_examples, find_manifest
 
 GALLERY_SIZE = 8
-MOST_INFERRED_GROUPS = 6
+MOST_SLICE_GALLERIES = 6
 
 
 def write_report(
@@ -37,7 +41,7 @@ def write_report(
     Args:
         results: One or more folders that `probe` wrote, or what it returned.
         output: The page.
-        examples: Show the pictures, texts and ids of single rows. Only these need the cache and the data.
+        examples: Show slices, and the pictures, texts and ids of single rows. Only these need the cache and the data.
         cache: The results' cache, if it has moved.
         data: The cache's manifest or folder, if it has moved.
 
@@ -55,26 +59,29 @@ def write_report(
     for source in sources:
         found = source if isinstance(source, Results) else read_results(source)
         name = Path(found.cache["path"]).stem if isinstance(source, Results) else Path(source).resolve().name
-        sections.append(
-            _illustrated(name, found, cache, data)
-            if examples
-            else Section(name, found, (), "Examples are left out.")
-        )
+        sections.append(_section(name, found, cache, data, examples))
     write_text(output, report_page(sections))
     return output
 
 
-def _illustrated(
-    name: str, results: Results, cache: str | Path | None, data: str | Path | Data | None
+def _section(
+    name: str, results: Results, cache: str | Path | None, data: str | Path | Data | None, examples: bool
 ) -> Section:
-    """A section of the report with its galleries, or with a remark on why it has none."""
+    """A section of the report with its findings and galleries, or with a remark on why it has none."""
+    if not examples:
+        return Section(name, results, (), "Examples and slices are left out.")
+    findings = None
     try:
         opened = cache_of(results, cache)
-        manifest = find_manifest(opened, data)
+        manifest, findings = find_manifest(opened, data), _findings(results, opened, data)
         if manifest is None:
-            return Section(name, results, (), "There are no examples, because the data names no inputs.")
+            return Section(
+                name, results, (), "There are no examples, because the data names no inputs.", findings
+            )
         builder = _GalleryBuilder(results, opened, manifest)
-        galleries = [gallery for gallery in (*builder.mistakes(), *builder.inferred()) if gallery.exhibits]
+        galleries, slices = (
+            [own for own in found if own.items] for found in (builder.mistakes(), builder.slices(findings))
+        )
     except EmbedkitError as error:
         if cache or data or isinstance(error, StaleResults):
             raise
@@ -89,7 +96,19 @@ def _illustrated(
     )
     if remark:
         log.warning("%s Name the original data with --data.", remark)
-    return Section(name, results, galleries, remark)
+    return Section(name, results, galleries, remark, findings, slices)
+
+
+def _findings(results: Results, cache: Cache, data: str | Path | Data | None) -> Findings | None:
+    """What `discover` last found. If it has not run and no labelled group judged, a search without a model for words."""
+    recommendation = results.recommendation
+    labelled = (
+        recommendation.grouped_by and not recommendation.inferred if recommendation else results.grouped_by
+    )
+    if (findings := kept_findings(cache)) is None and not labelled:
+        with suppress(EmbedkitError):  # val is too small, or there is no head to judge
+            return SliceSearch(AnsweredCache.open(cache), data).findings
+    return findings
 
 
 @dataclass(eq=False)
@@ -131,29 +150,28 @@ class _GalleryBuilder:
                 f"Where {run.method} fails most: {worst.name}", about, self._gallery_items(captions)
             )
 
-    def inferred(self) -> Iterator[Gallery]:
-        """By class, the rows that a method inferred to be a minority, without any attribute labels."""
-        runs: list[Result] = [*reversed(contrasted(self.results)), *self.results.results]
-        run = next((run for run in runs if run.inferred), None)
-        if run is None or run.inferred is None:
-            return
+    def slices(self, findings: Findings | None) -> Iterator[Gallery]:
+        """The clearest rows of each of the worst slices, beside other rows of its class.
+
+        Args:
+            findings: What `discover` found, if anything.
+        """
         known = self.cache.about.rows
         places = {name: row for row, name in enumerate(known.ids)}
-        rows = np.array([places[name] for name in run.inferred])
-        rows = rows[known.labels.known[rows]]
-        codes = known.labels.codes[rows]
-        for code in list(dict.fromkeys(codes))[:MOST_INFERRED_GROUPS]:
-            own, label = rows[codes == code], known.classes[code]
-            others = np.setdiff1d(np.flatnonzero(known.labels.codes == code), [*own, *known.in_split("test")])
+        for found in findings.slices[:MOST_SLICE_GALLERIES] if findings else ():
+            rows = [places[name] for name in found.ids]
+            own_class = np.flatnonzero(known.labels.codes == known.classes.index(found.label))
+            others = np.setdiff1d(own_class, [*rows, *known.in_split("test")])
             about = (
-                f"{run.method} inferred that {len(own):,} rows of this class form a minority. It used only "
-                "features and class labels, so some of these rows may just be mislabelled. Compare the clearest "
-                "of them with the other rows: what differs may be the shortcut."
+                f"{len(rows):,} rows of train and val. The model gets {found.accuracy:.0%} of such rows right, and "
+                f"{found.rest_accuracy:.0%} of the rest of the class."
             )
-            captions = dict.fromkeys(own[:GALLERY_SIZE], ("inferred minority", False))
-            contrast = others[:: max(1, len(others) // GALLERY_SIZE)][:GALLERY_SIZE]
-            captions |= dict.fromkeys(contrast, ("one of the others", False))
-            yield Gallery(f"A minority of {label}", about, self._gallery_items(captions), inferred=True)
+            shown = rows[:GALLERY_SIZE], others[evenly(len(others), GALLERY_SIZE)].tolist()
+            yield Gallery(
+                failure(found),
+                about,
+                *(self._gallery_items(dict.fromkeys(own, ("", False))) for own in shown),
+            )
 
     def _test_rows(self, group: str) -> tuple[np.ndarray, int]:
         """A group's test rows, and their class."""

@@ -28,7 +28,13 @@ FLAGS = {
 }
 METAVARS = {"source": "DATA", "features": "FEATURES.npy", "caches": "CACHE..."}
 # Lists that are separated by commas, with the type of an item. Other lists are given by repeating the option.
-COMMA_SEPARATED: dict[str, Callable[[str], Any]] = {"seeds": int, "mean": float, "std": float, "classes": str}
+COMMA_SEPARATED: dict[str, Callable[[str], Any]] = {
+    "seeds": int,
+    "mean": float,
+    "std": float,
+    "classes": str,
+    "values": str,
+}
 
 
 @dataclass(frozen=True)

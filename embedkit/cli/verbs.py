@@ -58,7 +58,44 @@ def _demo(options: Options) -> None:
     from embedkit.report.console import results_view
 
     _show(results_view(embedkit.demo(**options)))
-    _show(f"The data, run, cache and results are in {options['output']}.")
+    _show(f"Open {Path(options['output'], 'report.html')} to see what the model failed on.")
+
+
+def _repair(options: Options, json: bool = False) -> None:
+    """Print the findings and the verdict.
+
+    Args:
+        options: Those of `repair`.
+        json: Print one JSON document instead of tables.
+    """
+    from embedkit.report.console import findings_view, results_view
+
+    done = embedkit.repair(**options)
+    if json:
+        return _show_json(done.to_dict())
+    _show(results_view(done.results))
+    _show("")
+    _show(findings_view(done.findings))
+    _show(
+        f"The report is {done.report}. The model, with the head of {done.model.result.method}, is {done.model.folder}."
+    )
+
+
+def _discover(options: Options, json: bool = False) -> None:
+    """Print the slices.
+
+    Args:
+        options: Those of `discover`.
+        json: Print one JSON document instead of a table.
+    """
+    from embedkit.report.console import findings_view
+
+    findings = embedkit.discover(**options)
+    if json:
+        return _show_json(findings.to_dict())
+    _show(findings_view(findings))
+    if "output" in options:
+        _show(f"The inferred groups are in {options['output']}.")
 
 
 def _inspect(options: Options, json: bool = False) -> None:
@@ -131,10 +168,13 @@ def _annotate(options: Options) -> None:
         if asked.page
         else "Fill"
     )
-    _show(
-        f"Picked the {len(asked.ids):,} unlabelled rows where {asked.picked_by} most disagrees with the model."
-    )
-    _show(f"{page} in the column 'label' of {asked.table}. Then run:")
+    if asked.picked_by:
+        _show(
+            f"Picked the {len(asked.ids):,} unlabelled rows where {asked.picked_by} most disagrees with the model."
+        )
+    else:
+        _show(f"Drew {len(asked.ids):,} val rows at random, with more of those that the model fails on.")
+    _show(f"{page} in the column {options.get('attribute', 'label')!r} of {asked.table}. Then run:")
     _show(f"  embedkit probe {shlex.join([options['cache'], *files])}")
 
 
@@ -194,7 +234,15 @@ def _list(options: Options, json: bool = False) -> None:
 
 
 VERBS = {
-    "demo": Verb("Train, extract and repair, on built-in data with a shortcut.", "demo", _demo),
+    "demo": Verb("Train and repair a model, on built-in data with a shortcut.", "demo", _demo),
+    "repair": Verb(
+        "Do the whole job: extract, discover, probe, report and export.",
+        "repair",
+        _repair,
+        ["data"],
+        "data",
+        lists=["labels"],
+    ),
     "inspect": Verb("Count the groups of a data set or a cache.", "inspect", _inspect, ["source"], "source"),
     "train": Verb(
         "Fine-tune a backbone by ERM, keeping early checkpoints.", "train", _train, ["data"], "data"
@@ -213,6 +261,9 @@ VERBS = {
         lambda options: _show_cache(embedkit.import_features(**options)),
         ["features", "data"],
         "data",
+    ),
+    "discover": Verb(
+        "Find where a model fails, and on what.", "discover", _discover, ["cache"], lists=["labels"]
     ),
     "probe": Verb(
         "Audit a model by group, compare methods, and recommend one.",

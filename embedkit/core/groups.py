@@ -17,7 +17,7 @@ class Groups:
 
     Attributes:
         names: Each group's name.
-        classes: Each group's class.
+        classes: Each group's class, or `MISSING` for a group that spans several.
         members: Indexes into `names`, or `MISSING`, as attributes × rows.
         values: Each group's attribute value, if the groups come from attributes.
         clusters: Each row's cluster, as in `Rows`.

@@ -143,3 +143,14 @@ def softmax(logits: np.ndarray) -> np.ndarray:
         logits: Classes on the last axis.
     """
     return np.exp(log_softmax(logits))
+
+
+def margins_of(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """By how much each row's own class leads the best other one. Below zero, the row is misclassified.
+
+    Args:
+        scores: Logits or other scores, as rows × classes.
+        labels: Each row's class.
+    """
+    own = labels[:, None] == np.arange(scores.shape[1])
+    return scores[own] - np.where(own, -np.inf, scores).max(axis=1)

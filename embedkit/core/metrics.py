@@ -39,6 +39,7 @@ class Scores:
         groups: The score of each group that has rows.
         missing_groups: The names of the groups that have no rows here, and so are not scored.
         checks: The scores of further sets of rows, where the groups alone could mislead.
+        inferred_groups: The score of each inferred group. They do not count towards `worst_group_accuracy`.
     """
 
     worst_group_accuracy: float
@@ -47,6 +48,7 @@ class Scores:
     groups: tuple[GroupScore, ...]
     missing_groups: tuple[str, ...]
     checks: tuple[GroupScore, ...] = ()
+    inferred_groups: tuple[GroupScore, ...] = ()
 
     @property
     def worst_group(self) -> GroupScore:

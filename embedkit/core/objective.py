@@ -10,7 +10,8 @@ from embedkit.core.rows import MISSING, Rows
 
 # Where most rows lack an attribute, its groups of fewer rows than this are left out when choosing. Their noise
 # would decide a choice that all the rows together can make better.
-FEWEST_ROWS = 5
+FEWEST_ROWS, FEWEST_JOINED_ROWS = 5, 3
+ENOUGH_LABELS = 200
 UNWEIGHTED_SHARE = 0.005  # of train; more than this in unknown groups leaves train-weighted accuracy empty
 
 
@@ -22,11 +23,13 @@ class Objective:
         rows: The rows that are scored.
         groups: Their groups.
         grouped_by: The attributes that define the groups. Empty if the groups are the classes.
+        inferred: Whether those attributes were inferred, and not labelled.
     """
 
     rows: Rows
     groups: Groups
     grouped_by: tuple[str, ...]
+    inferred: bool = False
 
     @classmethod
     def for_reporting(cls, rows: Rows) -> "Objective":
@@ -42,12 +45,14 @@ class Objective:
     def for_choosing(cls, rows: Rows) -> "Objective":
         """The objective for tuning and recommending, in which every row counts.
 
-        If some rows are in no group, the classes are groups too. Tiny groups of an attribute that most rows lack
-        are left out.
+        Inferred attributes decide if there are any, unless enough rows have a labelled one. If some rows are
+        in no group, the classes are groups too. Tiny groups of an attribute that most rows lack are left out.
 
         Args:
             rows: Rows that all have a class.
         """
+        if rows.by_inferred().has_attribute.any() and not has_labelled_groups(rows):
+            return cls(rows, _inferred_groups(rows), tuple(rows.inferred), True)
         groups = groups_of(rows)
         members, large = groups.members.copy(), np.append(groups.counts() >= FEWEST_ROWS, False)
         for codes in members:
@@ -75,9 +80,48 @@ class Objective:
             correct: Whether each row is predicted correctly.
             train: The rows whose group shares give the train-weighted accuracy. None leaves it out.
         """
-        weights = None if train is None else _train_weights(self.rows, train)
+        weights = None
+        if train is not None:
+            both = (self.rows.by_inferred(), train.by_inferred()) if self.inferred else (self.rows, train)
+            weights = _train_weights(*both)
         weighted = None if weights is None else float(np.average(correct, weights=weights))
         return replace(score(correct, self.groups), train_weighted_accuracy=weighted)
+
+
+def enough_labels(known: np.ndarray) -> bool:
+    """Whether enough rows have an attribute that there is no need to infer one.
+
+    Args:
+        known: A mask of the rows that have it.
+    """
+    return int(known.sum()) >= min(len(known) / 2, ENOUGH_LABELS)
+
+
+def has_labelled_groups(rows: Rows) -> bool:
+    """Whether labelled attributes can decide between heads. A flag, for which empty means no, always can.
+
+    Args:
+        rows: Rows that all have a class.
+    """
+    flags = (column.known.any() for column in rows.attributes.values() if len(column.names) == 1)
+    return enough_labels(rows.has_attribute) or any(flags)
+
+
+def _inferred_groups(rows: Rows) -> Groups:
+    """The inferred groups and the classes. Groups that are too small to judge by are joined into one."""
+    groups, classes = groups_of(rows.by_inferred()), by_class(rows.labels.codes, rows.classes)
+    small = np.append(groups.counts() < FEWEST_ROWS, False)[groups.members]
+    joined = small.any(axis=0) & (small.any(axis=0).sum() >= FEWEST_JOINED_ROWS)
+    size = len(groups.names)
+    members = [
+        np.where(small, MISSING, groups.members),
+        np.where(joined, size, MISSING),
+        size + 1 + classes.members,
+    ]
+    names = (*groups.names, "small inferred groups", *classes.names)
+    return Groups(
+        names, np.r_[groups.classes, MISSING, classes.classes], np.vstack(members), clusters=rows.clusters
+    )
 
 
 def _train_weights(rows: Rows, train: Rows) -> np.ndarray | None:

@@ -1,12 +1,13 @@
 """What is known about each row besides its input: id, class, attributes and split."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 MISSING = -1  # the code of an unknown class, attribute value or group
 SPLITS = ("train", "val", "test")
+INFERRED = "inferred"  # begins the name of every inferred attribute
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,8 @@ class Rows:
         attributes: The columns that divide the classes into groups, by name.
         splits: Each row's index into `SPLITS`.
         clusters: A number that is equal for copies and for the rows of one subject. None if unknown.
+        inferred: Attributes that a model has inferred, by name. They are not labels.
+        fit_on_inferred: Whether the user has supplied `inferred`, so that methods may fit on it.
     """
 
     ids: np.ndarray
@@ -83,6 +86,8 @@ class Rows:
     attributes: Mapping[str, Categorical]
     splits: np.ndarray
     clusters: np.ndarray | None = None
+    inferred: Mapping[str, Categorical] = field(default_factory=dict)
+    fit_on_inferred: bool = False
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -128,9 +133,20 @@ class Rows:
         Args:
             rows: Positions, or a mask.
         """
-        attributes = {name: column.take(rows) for name, column in self.attributes.items()}
-        clusters = None if self.clusters is None else self.clusters[rows]
-        return Rows(self.ids[rows], self.labels.take(rows), attributes, self.splits[rows], clusters)
+        attributes, inferred = (
+            {name: column.take(rows) for name, column in own.items()}
+            for own in (self.attributes, self.inferred)
+        )
+        ids, labels, clusters = (
+            self.ids[rows],
+            self.labels.take(rows),
+            None if self.clusters is None else self.clusters[rows],
+        )
+        return Rows(ids, labels, attributes, self.splits[rows], clusters, inferred, self.fit_on_inferred)
+
+    def by_inferred(self) -> "Rows":
+        """A copy with the inferred attributes in place of the labelled ones."""
+        return replace(self, attributes=self.inferred, inferred={})
 
     def hide_labels(self, rows: np.ndarray) -> "Rows":
         """A copy in which some rows have no class.
@@ -141,9 +157,13 @@ class Rows:
         return replace(self, labels=self.labels.hide(rows))
 
     def hide_attributes(self, rows: np.ndarray) -> "Rows":
-        """A copy in which some rows have no value for any attribute.
+        """A copy in which some rows have no value for any attribute, labelled or inferred.
 
         Args:
             rows: Positions, or a mask.
         """
-        return replace(self, attributes={name: column.hide(rows) for name, column in self.attributes.items()})
+        attributes, inferred = (
+            {name: column.hide(rows) for name, column in own.items()}
+            for own in (self.attributes, self.inferred)
+        )
+        return replace(self, attributes=attributes, inferred=inferred)

@@ -15,7 +15,7 @@ from embedkit.core.groups import Groups, groups_of, mistake_groups, nearest_clas
 from embedkit.core.head import Head, Matrix, stacked_predictions
 from embedkit.core.metrics import worst_group_accuracy
 from embedkit.core.objective import Objective
-from embedkit.core.rows import Rows
+from embedkit.core.rows import MISSING, Rows
 from embedkit.core.sampling import stream
 from embedkit.core.splits import ROLES, Partition, make_partition, with_clusters_whole
 from embedkit.core.threads import thread_budget
@@ -34,9 +34,11 @@ class Labels:
 
     Attributes:
         class_names: The names of the classes.
+        inferred: Whether `groups` includes inferred attributes that the user has supplied.
     """
 
     class_names: tuple[str, ...]
+    inferred: bool
 
     def __init__(self, rows: Rows, partition: Partition, reads: frozenset[str]) -> None:
         """Keep a copy of the labels, without those of the test rows.
@@ -48,10 +50,14 @@ class Labels:
         """
         self.class_names = rows.classes
         self._rows = rows.hide_labels(partition.test).hide_attributes(partition.test)
-        self._groups = groups_of(self._rows)
+        self.inferred = rows.fit_on_inferred
+        grouped = replace(
+            self._rows, attributes={**self._rows.attributes, **(self._rows.inferred if self.inferred else {})}
+        )
+        self._groups = groups_of(grouped)
         self._roles, self._reads = partition.roles(len(rows)), reads
         self._used = {"class": np.zeros(len(rows), bool), "attribute": np.zeros(len(rows), bool)}
-        self._has_group = self._rows.labels.known & self._rows.has_attribute
+        self._has_group = grouped.labels.known & grouped.has_attribute
 
     def with_class(self, rows: np.ndarray) -> np.ndarray:
         """Those of `rows` that have a class. This does not count as reading a label.
@@ -111,12 +117,13 @@ class Labels:
     def _objective(self, rows: np.ndarray, attributes: bool) -> Objective:
         self._count(rows, attributes)
         known = self._rows.take(rows)
-        return Objective.for_choosing(known if attributes else replace(known, attributes={}))
+        return Objective.for_choosing(known if attributes else replace(known, attributes={}, inferred={}))
 
     def _count(self, rows: np.ndarray, attributes: bool) -> None:
         self._used["class"][self.with_class(rows)] = True
         if attributes:
-            self._used["attribute"][self.with_group(rows)] = True
+            grouped = self.with_group(rows)
+            self._used["attribute"][grouped[self._rows.has_attribute[grouped]]] = True
 
     def _require_declared(self, kind: str, rows: np.ndarray) -> None:
         for code in np.unique(self._roles[rows]):
@@ -252,7 +259,7 @@ class Task:
     ) -> Fit:
         """The candidate with the best worst-group accuracy on held-out rows.
 
-        Without attribute labels the worst class decides, or the worst inferred group if `choose_by` asks for that.
+        Without attribute labels, the worst inferred group decides, or else the worst class.
 
         Args:
             candidates: Those that diverged are skipped. If only one is left, no labels are read.
@@ -270,7 +277,10 @@ class Task:
         rows = self.labels.with_class(rows)
         objective = self.labels._objective(rows, attributes=self.choose_by in ("auto", "worst-group"))
         groups, way = objective.groups, "worst-group" if objective.grouped_by else "worst-class"
-        self.note_absent(groups, "the part of val used to choose the settings")
+        if objective.inferred:
+            way = "inferred"
+        else:
+            self.note_absent(groups, "the part of val used to choose the settings")
         if self.choose_by == "inferred":
             wrong = nearest_class(self.features, rows, groups.members[0]) != groups.members[0]
             groups, way = mistake_groups(groups.members[0], wrong, groups.names), "inferred"
@@ -284,7 +294,7 @@ class Task:
         Args:
             candidates: Those that diverged are skipped.
             rows: The row numbers to score on.
-            groups: The groups of `rows`. Every row must be in one.
+            groups: The groups of `rows`. Every row must be in one that has a class.
             way: The name of the criterion, which is recorded as the setting `chosen_by`.
             last_wins: Give a tie to the last candidate instead of the first.
 
@@ -292,7 +302,7 @@ class Task:
             NotApplicable: If every candidate diverged.
         """
         candidates = _finite(candidates)
-        truth = groups.classes[groups.members.max(axis=0)]
+        truth = np.append(groups.classes, MISSING)[groups.members].max(axis=0)
         correct = stacked_predictions([fit.head for fit in candidates], self.features, rows) == truth
         scores = np.array([worst_group_accuracy(hits, groups) for hits in correct])
         # If every good head scores zero on a tiny group, a head that is mostly wrong could win by one lucky row.

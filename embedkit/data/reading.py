@@ -1,6 +1,7 @@
 """Turning the DATA argument (a table, a folder or a benchmark) into a manifest."""
 
 import os
+from collections import Counter
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from embedkit.config import DataOptions
 from embedkit.data.benchmarks import named_benchmark, read_benchmark, refuse_near_miss
 from embedkit.data.manifest import SPLIT_CODES, Data, Manifest, manifest_from_table
-from embedkit.data.tables import Table, read_table
+from embedkit.data.tables import Table, plain_name, read_table
 from embedkit.errors import EmbedkitError, some
 from embedkit.inputs import KINDS
 from embedkit.progress import log
@@ -50,6 +51,24 @@ def read_manifest(data: Data, need_labels: bool = True) -> Manifest:
         path = path / "manifest.csv" if path.is_dir() else path
         table, root = read_table(path, data.wanted, data.encoding), path.parent
     return manifest_from_table(table, data, Path(data.root or root).absolute(), need_labels)
+
+
+def unused_columns(data: Data) -> dict[str, list[str]]:
+    """Return the cells of the manifest's columns that have no role, by name. Only a table can have any.
+
+    Args:
+        data: Where the examples are, and which columns have a role.
+    """
+    source = data.source
+    if isinstance(source, str | Path):
+        path = Path(source).expanduser()
+        if not (source := path / "manifest.csv" if path.is_dir() else path).is_file():
+            return {}
+    header = read_table(source, data.wanted, data.encoding).header
+    counts = Counter(map(plain_name, [*header, *data.wanted, ""]))
+    unused = [name for name in header if counts[plain_name(name)] == 1]
+    columns = read_table(source, [*data.wanted, *unused], data.encoding).columns if unused else {}
+    return {name: columns[name] for name in unused}
 
 
 def describe(data: Data) -> dict[str, Any]:

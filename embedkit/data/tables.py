@@ -88,15 +88,31 @@ def read_table(source: Any, wanted: Collection[str], encoding: str = "utf-8") ->
     if not isinstance(source, str | Path):
         return _from_frame(source, "the table", wanted)
     path = Path(source)
-    if not path.is_file():
-        raise EmbedkitError(f"There is no file {path}. Check the path.")
+    _require_file(path)
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         return _read_parquet(path, wanted)
     if suffix in (".xlsx", ".xlsm"):
         return _read_workbook(path, wanted)
+    text = read_text(path, encoding)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _read_json_lines(path, text, wanted)
+    return _collect(str(path), _delimited(path, text, wanted), wanted)
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """Read a text file, without its byte order mark.
+
+    Args:
+        path: The file.
+        encoding: Its encoding.
+
+    Raises:
+        EmbedkitError: If it is missing, or is not in that encoding.
+    """
+    _require_file(path)
     try:
-        text = path.read_bytes().decode(encoding).removeprefix("\ufeff")
+        return path.read_bytes().decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         row = error.object[: error.start].count(b"\n") + 1
         raise EmbedkitError(
@@ -105,9 +121,11 @@ def read_table(source: Any, wanted: Collection[str], encoding: str = "utf-8") ->
         ) from None
     except LookupError:
         raise EmbedkitError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return _read_json_lines(path, text, wanted)
-    return _collect(str(path), _delimited(path, text, wanted), wanted)
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise EmbedkitError(f"There is no file {path}. Check the path.")
 
 
 def _text(cell: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from embedkit import __version__
 from embedkit.core.metrics import GroupScore
 from embedkit.inputs import KINDS, preprocessing_in_words
+from embedkit.report import wording
 from embedkit.selection.evaluation import Result
 from embedkit.store.results import Results
 
@@ -186,10 +187,19 @@ def _results(result: Result, results: Results) -> Iterator[str]:
         ["group", "rows", *shown],
         [
             *([_text(line[0].name), f"{line[0].count:,}", *map(_accuracy, line)] for line in groups),
-            ["**worst group**", "", *(f"**{100 * s.worst_group_accuracy:.1f}**" for s in shown.values())],
+            [
+                f"**worst {'group' if results.grouped_by else 'class'}**",
+                "",
+                *(f"**{100 * s.worst_group_accuracy:.1f}**" for s in shown.values()),
+            ],
             ["mean over rows", "", *(f"{100 * s.mean_accuracy:.1f}" for s in shown.values())],
         ],
     )
+    if results.shows_inferred:
+        yield "The following groups were inferred by a model. They are not labels."
+        groups = zip(*(scores.inferred_groups for scores in shown.values()), strict=True)
+        lines = ([_text(line[0].name), f"{line[0].count:,}", *map(_accuracy, line)] for line in groups)
+        yield _table(["inferred group", "rows", *shown], lines)
     if result.test.missing_groups:
         yield f"Not scored, because they have no test rows: {_text('; '.join(result.test.missing_groups))}."
     yield from map(_text, results.caveats)
@@ -199,7 +209,7 @@ def _results(result: Result, results: Results) -> Iterator[str]:
         and (gain := recommendation.worst_group_accuracy).interval
     ):
         yield (
-            f"On {recommendation.rows:,} validation rows, the method changed worst-group accuracy by "
+            f"On {recommendation.rows:,} validation rows, the method changed {wording.worst(recommendation)} by "
             f"{100 * (gain.after - gain.before):+.1f} points (95% interval {100 * gain.interval[0]:+.1f} to "
             f"{100 * gain.interval[1]:+.1f}): {'a' if recommendation.reliable else 'no'} reliable gain."
         )

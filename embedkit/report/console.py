@@ -14,10 +14,11 @@ from embedkit.inputs import preprocessing_in_words
 from embedkit.report import wording
 from embedkit.report.wording import over_seeds, percent, summary_cells
 from embedkit.selection.evaluation import Result
+from embedkit.store.findings import Findings
 from embedkit.store.results import Comparison, Results
 
 MOST_GROUP_COLUMNS = 6
-MOST_LINES = 100
+MOST_LINES, MOST_SLICES = 100, 20
 BAR_WIDTH = 20
 
 
@@ -48,7 +49,14 @@ def results_view(results: Results) -> RenderableType:
     varies = any("±" in str(cell) for line in lines for cell in line[1:])
     seeds = max(map(len, by_method.values()))
     title = "Test accuracy in %" + (f", mean ± standard deviation over {seeds} seeds" if varies else "")
-    headings = ["method", "worst group", "mean", "train-weighted", "class\nlabels", "attribute\nlabels"]
+    headings = [
+        "method",
+        "worst group" if results.grouped_by else "worst class",
+        "mean",
+        "train-weighted",
+        "class\nlabels",
+        "attribute\nlabels",
+    ]
     by_reason: dict[str, list[str]] = {}
     for name, reason in results.skipped.items():
         by_reason.setdefault(reason.removeprefix(f"{name} cannot run: "), []).append(name)
@@ -57,6 +65,8 @@ def results_view(results: Results) -> RenderableType:
         Text(title, "bold"),
         table(headings, lines),
         *(_groups_view(results) if len(by_method) > 1 else _single_method_view(results)),
+        *(_groups_view(results, inferred=True) if results.shows_inferred else []),
+        *_estimates_view(results),
         *(Text(note, "yellow") for note in notes),
         *_verdict_view(results),
     )
@@ -99,9 +109,9 @@ def _single_method_view(results: Results) -> list[RenderableType]:
     ]
 
 
-def _groups_view(results: Results) -> list[RenderableType]:
-    scores = {name: over_seeds(results.of(name)) for name in results.methods}
-    groups = results.results[0].test.groups
+def _groups_view(results: Results, inferred: bool = False) -> list[RenderableType]:
+    scores = {name: over_seeds(results.of(name), inferred) for name in results.methods}
+    groups = next(iter(scores.values()))
     hardest = sorted(
         range(len(groups)), key=lambda index: min(own[index].accuracy for own in scores.values())
     )
@@ -116,15 +126,58 @@ def _groups_view(results: Results) -> list[RenderableType]:
     def heading(index: int) -> str:
         name = groups[index].name
         name = name.replace(f", {results.grouped_by[0]}=", "\n", 1) if len(results.grouped_by) == 1 else name
+        name = "\n".join(name.rsplit(", ", 1)) if inferred else name
         return f"{name}\nn={groups[index].count:,}"
 
-    title = _groups_title(results)
+    title = "By inferred group, with 95% intervals" if inferred else _groups_title(results)
     if len(shown) < len(groups):
         title += f" (the hardest {len(shown)} of {len(groups)}; --json has all)"
     lines: list[list[str | Text]] = [
         [name, *(cell(own, index) for index in shown)] for name, own in scores.items()
     ]
     return [Text(title, "bold"), table(["method", *map(heading, shown)], lines)]
+
+
+def _estimates_view(results: Results) -> list[RenderableType]:
+    if not (estimates := wording.estimates(results)):
+        return []
+    lines = (
+        [
+            same[0].name,
+            str(same[0].count),
+            *(f"{100 * group.accuracy:.0f} ({_interval(group)})" for group in same),
+        ]
+        for same in sorted(zip(*estimates.values(), strict=True), key=lambda same: same[0].accuracy)
+    )
+    title = "Val accuracy in %, estimated from the answers, with 95% intervals"
+    return [Text(title, "bold"), table(["group", "answers", *estimates], lines)]
+
+
+def findings_view(findings: Findings) -> RenderableType:
+    """Return what `discover` prints: the slices, the worst first.
+
+    Args:
+        findings: What it found.
+    """
+    lines: list[list[str | Text]] = [
+        [
+            f"{number}. {wording.failure(own)}",
+            f"{len(own.ids):,}",
+            f"{own.measured:,}",
+            Text(percent([own.accuracy]), "bold red"),
+            "–".join(f"{100 * end:.0f}" for end in own.interval),
+            percent([own.rest_accuracy]),
+        ]
+        for number, own in enumerate(findings.slices[:MOST_SLICES], 1)
+    ]
+    if len(findings.slices) > MOST_SLICES:
+        lines.append([f"and {len(findings.slices) - MOST_SLICES:,} more; --json has all"])
+    headings = ["slice", "rows", "measured\non", "accuracy\nin %", "95%\ninterval", "rest of\nthe class"]
+    return Group(
+        Text(wording.findings_headline(findings), "bold"),
+        *([table(headings, lines)] if lines else []),
+        Text(wording.findings_basis(findings), "dim"),
+    )
 
 
 def _verdict_view(results: Results) -> list[RenderableType]:

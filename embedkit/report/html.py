@@ -1,17 +1,19 @@
 """The report: a verdict and its evidence, as one page."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
+from embedkit.core.metrics import GroupScore
 from embedkit.inputs.base import Example
 from embedkit.report import wording
 from embedkit.report.pages import embedded_picture, render
 from embedkit.report.wording import percent, summary_cells
 from embedkit.selection.evaluation import Result
+from embedkit.store.findings import Findings
 from embedkit.store.results import Results
 
 THUMBNAIL_SIDE = 224
@@ -44,14 +46,14 @@ class Gallery:
     Attributes:
         title: The heading.
         about: The sentences below it.
-        exhibits: The examples, in order. The page needs at least one.
-        inferred: Whether their group was inferred by a method, and not labelled.
+        items: The examples, in order. The page needs at least one.
+        others: Examples to compare them with, which are shown below them.
     """
 
     title: str
     about: str
-    exhibits: Sequence[GalleryItem]
-    inferred: bool = False
+    items: Sequence[GalleryItem]
+    others: Sequence[GalleryItem] = ()
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,16 @@ class Section:
         results: The folder's results.
         galleries: Examples from the data.
         remark: Why examples are missing, if any are.
+        findings: Where the model fails. None if that was not looked for, or the cache is gone.
+        slice_galleries: Examples of the worst slices.
     """
 
     name: str
     results: Results
     galleries: Sequence[Gallery] = ()
     remark: str = ""
+    findings: Findings | None = None
+    slice_galleries: Sequence[Gallery] = ()
 
 
 def contrasted(results: Results) -> list[Result]:
@@ -112,13 +118,18 @@ def _section_context(section: Section) -> dict[str, Any]:
         "recommendation": results.recommendation,
         "runs": runs,
         "sides": dict(zip([run.method for run in reversed(runs)], ("after", "before"), strict=False)),
-        "groups": sorted(
-            zip(*(run.test.groups for run in runs), strict=True), key=lambda same: same[0].accuracy
-        ),
+        "groups": _worst_first(run.test.groups for run in runs),
+        "inferred": _worst_first(run.test.inferred_groups for run in runs) if results.shows_inferred else [],
+        "estimates": _worst_first(wording.estimates(results).values()),
         "methods": {name: summary_cells(own) for name, own in by_method.items()},
         "plot": scatter(means) if len(means) > 1 else None,
         "provenance": {name: value for name, value in _provenance(results, runs).items() if value},
     }
+
+
+def _worst_first(by_head: Iterable[Sequence[GroupScore]]) -> list[tuple[GroupScore, ...]]:
+    """Each group's score under each head, in order of the first head's accuracy."""
+    return sorted(zip(*by_head, strict=True), key=lambda same: same[0].accuracy)
 
 
 def _provenance(results: Results, runs: Sequence[Result]) -> dict[str, Any]:

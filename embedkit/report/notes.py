@@ -29,7 +29,12 @@ def notes_on(features: Features, results: Sequence[Result], grouped_by: Sequence
     notes = []
     if not grouped_by:
         notes.append(
-            "No test row has an attribute, so the groups are the classes. For finer groups, extract with --attribute."
+            "No test row has an attribute, so the groups are the classes. "
+            + (
+                "A repair lowers their accuracy if test is as skewed as train; compare the inferred groups."
+                if scores.inferred_groups
+                else "`embedkit discover` looks for finer groups."
+            )
         )
     elif ungrouped := int(np.sum(rows.labels.known[test] & ~rows.has_attribute[test])):
         notes.append(f"{ungrouped:,} test rows have no attribute; they count in the mean, but in no group.")
@@ -37,7 +42,7 @@ def notes_on(features: Features, results: Sequence[Result], grouped_by: Sequence
         notes.append(f"{unlabelled:,} test rows have no class and are not scored.")
     if scores.missing_groups:
         missing = some((f"[{name}]" for name in scores.missing_groups), 20)
-        notes.append(f"Not scored, for want of test rows: {missing}.")
+        notes.append(f"Not scored, because they have no test rows: {missing}.")
     if few := [f"[{group.name}]" for group in scores.groups if group.count < FEW_TEST_ROWS]:
         notes.append(f"Fewer than {FEW_TEST_ROWS} test rows, so the interval is wide: {some(few)}.")
     by_method = {result.method: [r for r in results if r.method == result.method] for result in results}
@@ -107,6 +112,11 @@ def with_caveats(results: Results, features: Features, partition: Partition) -> 
             f"{run.method} has only {lowest.accuracy:.1%} on [{lowest.name}], {lowest.count:,} test rows."
         )
     provenance = results.cache["provenance"]
+    if left_out := provenance.get("train_left_out"):
+        notes.append(
+            f"{left_out:,} train rows are not in the cache, so near-copies of them in val or test were not looked for. "
+            "`extract` on the same data adds them."
+        )
     if provenance.get("split_seed") is not None:
         notes.append(
             f"The data has no split column, so the split was made with seed {provenance['split_seed']}."

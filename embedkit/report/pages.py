@@ -84,21 +84,25 @@ def labelling_page(
     header: Sequence[str],
     lines: Sequence[Sequence[str]],
     file_name: str,
+    column: str,
+    question: str | None,
 ) -> str:
     """Return the HTML page for labelling rows. It hides the model's predictions, which would bias the answers.
 
     Args:
         examples: The input of each row.
         classes: The labels to choose from.
-        header: The column names of the CSV that the page saves, including "label".
+        header: The column names of the CSV that the page saves.
         lines: That CSV's cells for each row, with the key first and the label empty.
         file_name: The name under which the browser saves it.
+        column: The one of `header` that takes the answers.
+        question: Shown above each row, if given.
     """
     job = {
-        "store": f"embedkit-{fingerprint(classes, [line[0] for line in lines])}",
+        "store": f"embedkit-{fingerprint(classes, [line[0] for line in lines], column)}",
         "fileName": file_name,
         "header": header,
-        "labelColumn": header.index("label"),
+        "labelColumn": header.index(column),
         "classes": [
             {"name": name, "cell": guard(name), "key": key}
             for name, key in zip(classes, _keys(classes), strict=True)
@@ -113,7 +117,7 @@ def labelling_page(
             for item, line in zip(examples, lines, strict=True)
         ],
     }
-    return render("labelling.html", job=job)
+    return render("labelling.html", job=job, question=question)
 
 
 def _keys(classes: Sequence[str]) -> Sequence[str | None]:

@@ -7,6 +7,8 @@ from embedkit.core.metrics import GroupScore
 from embedkit.selection.bootstrap import Change
 from embedkit.selection.cross_validation import Recommendation
 from embedkit.selection.evaluation import Result
+from embedkit.store.findings import Findings, Slice
+from embedkit.store.results import Results
 
 
 def percent(values: Sequence[float | None]) -> str:
@@ -21,11 +23,12 @@ def percent(values: Sequence[float | None]) -> str:
     return f"{fmean(known):.1f}" + (f" ± {stdev(known):3.1f}" if len(set(known)) > 1 else "")
 
 
-def over_seeds(runs: Sequence[Result]) -> list[GroupScore]:
+def over_seeds(runs: Sequence[Result], inferred: bool = False) -> list[GroupScore]:
     """Return each group's test accuracy and interval, averaged over seeds.
 
     Args:
         runs: One method's results.
+        inferred: Take the inferred groups instead of the labelled ones.
     """
     return [
         GroupScore(
@@ -34,7 +37,9 @@ def over_seeds(runs: Sequence[Result]) -> list[GroupScore]:
             fmean(group.accuracy for group in same),
             (fmean(group.interval[0] for group in same), fmean(group.interval[1] for group in same)),
         )
-        for same in zip(*(run.test.groups for run in runs), strict=True)
+        for same in zip(
+            *(run.test.inferred_groups if inferred else run.test.groups for run in runs), strict=True
+        )
     ]
 
 
@@ -59,15 +64,27 @@ def headline(found: Recommendation) -> str:
         found: The recommendation from cross-validation on val.
     """
     if found.reliable:
-        where = "" if found.grouped_by else " in the worst class"
+        where = " on inferred groups" * found.inferred if found.grouped_by else " in the worst class"
         return f"Use {found.method}: a reliable gain over {found.current}{where}."
     if set(found.guessing) == set(found.candidates):
         return f"No gain: on val, no head does better than guessing. Keep {found.current}."
     if found.challenger in found.guessing:
         return f"No reliable gain: keep {found.current}. On val, no other head does better than guessing."
-    if found.worst_group_accuracy.difference > 0:
-        return f"No reliable gain over {found.current}: {found.challenger} is ahead, but that may be chance."
+    if found.method != found.current:
+        where = " on inferred groups" * found.inferred
+        return f"No reliable gain over {found.current}: {found.challenger} is ahead{where}, but that may be chance."
     return f"No reliable gain: keep {found.current}."
+
+
+def worst(found: Recommendation) -> str:
+    """Return the name of the metric that the recommendation rests on.
+
+    Args:
+        found: The recommendation from cross-validation on val.
+    """
+    return (
+        f"worst-{'inferred-group' if found.inferred else 'group' if found.grouped_by else 'class'} accuracy"
+    )
 
 
 def changes(found: Recommendation) -> dict[str, Change]:
@@ -77,7 +94,7 @@ def changes(found: Recommendation) -> dict[str, Change]:
         found: The recommendation from cross-validation on val.
     """
     named = {
-        f"worst-{'group' if found.grouped_by else 'class'} accuracy": found.worst_group_accuracy,
+        worst(found): found.worst_group_accuracy,
         "mean accuracy": found.mean_accuracy,
         "train-weighted accuracy": found.train_weighted_accuracy,
         "calibration error": found.calibration_error,
@@ -112,6 +129,59 @@ def basis(found: Recommendation) -> str:
     words = f"Based on out-of-fold predictions for {found.rows:,} val rows; no test row was used."
     if (others := len(found.candidates) - 1) > 1:
         words += f" The gain's interval allows for picking the best of {others} methods."
-    if not found.grouped_by:
-        words += " Too few val rows have an attribute, so a gain in a hidden minority cannot be seen here."
+    if found.inferred:
+        words += (
+            " The groups were inferred by a model, and are not labels. `annotate --attribute` can check them."
+        )
+    elif not found.grouped_by:
+        words += " The groups are the classes: too few val rows have an attribute, and no shortcut was found."
     return words
+
+
+def failure(found: Slice) -> str:
+    """Return what a slice's rows have in common, as in "landbird fails on: ocean, beach, boat".
+
+    Args:
+        found: The slice.
+    """
+    if not (causes := ", ".join([*found.columns, *found.words])):
+        return f"{found.label} fails on a group of similar rows"
+    return f"{found.label} fails {'without' if found.lacking else 'on'}: {causes}"
+
+
+def findings_headline(findings: Findings) -> str:
+    """Return in one line how many slices were found.
+
+    Args:
+        findings: What `discover` found.
+    """
+    overall = f"{findings.method} has {findings.accuracy:.1%} on {findings.rows:,} val rows"
+    if count := len(findings.slices):
+        return f"{overall}, but fails on {'this slice' if count == 1 else f'these {count} slices'}."
+    return f"{overall}. No slice was found on which it clearly does worse."
+
+
+def findings_basis(findings: Findings) -> str:
+    """Return the sentences that say how far findings can be trusted.
+
+    Args:
+        findings: What `discover` found.
+    """
+    if not findings.slices:
+        return "A weak or very rare shortcut can be missed. If you suspect one, check it with `annotate --attribute`."
+    return (
+        "Slices and words are inferred by a model, and are not labels. Accuracy is measured on val rows that did not "
+        "serve to find the slice; a slice also collects mislabelled rows, which lower it. "
+        "`annotate --attribute` can check a finding."
+    )
+
+
+def estimates(results: Results) -> dict[str, Sequence[GroupScore]]:
+    """Return the estimates from `annotate --attribute` for the current head and its challenger, by method.
+
+    Args:
+        results: Without a recommendation, the first two methods are taken.
+    """
+    found = results.recommendation
+    names = [found.current, found.challenger] if found else list(results.estimates)[:2]
+    return {name: results.estimates[name] for name in names if results.estimates.get(name)}

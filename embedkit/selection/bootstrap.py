@@ -1,7 +1,7 @@
 """Comparing heads on the same val rows: the winner, a bootstrap interval for its gain, and a test against chance."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -113,6 +113,9 @@ def beats_guessing(correct: np.ndarray, groups: Groups) -> np.ndarray:
         correct: Whether each prediction is right, as heads × rows.
         groups: The rows' groups.
     """
+    groups = replace(
+        groups, members=groups.members[(np.append(groups.classes, 0)[groups.members] >= 0).all(axis=1)]
+    )
     observed, present = accuracies(correct, groups), groups.counts() > 0
     weights = balanced_weights(groups.classes[present])
     variances = _standard_errors(observed, groups.effective_counts()[present]) ** 2

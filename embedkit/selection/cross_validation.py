@@ -10,7 +10,8 @@ import numpy as np
 from embedkit.core.groups import by_class
 from embedkit.core.head import Head, softmax, stacked_logits
 from embedkit.core.metrics import Scores
-from embedkit.core.objective import Objective
+from embedkit.core.objective import Objective, has_labelled_groups
+from embedkit.core.rows import Categorical
 from embedkit.core.sampling import stream
 from embedkit.core.splits import Partition, with_every_class_in_pool
 from embedkit.core.task import Features, Method, make_task
@@ -25,7 +26,8 @@ class Recommendation:
     """Which method's head to use, with the out-of-fold evidence.
 
     Attributes:
-        method: The challenger if it is ahead and beats guessing; otherwise `current`.
+        method: The challenger if it is ahead and beats guessing; otherwise `current`. Where no minority is known,
+            the challenger's gain must also be reliable.
         seed: That method's first seed. It is not chosen by any score.
         reliable: Whether `method` is the challenger, and the whole interval of its gain lies above zero.
         current: The method that represents the head in use.
@@ -38,6 +40,7 @@ class Recommendation:
         grouped_by: The attributes that define the groups. Empty if the groups are the classes.
         candidates: Each method's out-of-fold worst-group accuracy.
         guessing: The methods that are not significantly better than chance on those rows.
+        inferred: Whether the attributes of `grouped_by` were inferred, and not labelled.
     """
 
     method: str
@@ -53,6 +56,7 @@ class Recommendation:
     grouped_by: tuple[str, ...]
     candidates: Mapping[str, float]
     guessing: tuple[str, ...] = ()
+    inferred: bool = False
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Recommendation":
@@ -109,6 +113,7 @@ def predict_fold(
     device: str,
     choose_by: str,
     rows: np.ndarray,
+    inferred: Mapping[str, Categorical],
 ) -> Predictions:
     """Fit a method without one fold, and predict that fold.
 
@@ -120,7 +125,9 @@ def predict_fold(
         device: Where minibatch methods run.
         choose_by: The criterion by which the method chooses among its candidates.
         rows: The fold's row numbers.
+        inferred: The attributes to tune by, which were inferred without the fold.
     """
+    features = replace(features, rows=replace(features.rows, inferred=inferred))
     head = method.run(make_task(method, features, partition, seed, device, choose_by)).head
     return Predictions.of(head, features, rows)
 
@@ -222,7 +229,10 @@ class CrossValidation:
             correct, groups, stream(0, "gain"), np.isin(names, list(preferred)), above_chance
         )
         one_group = by_class(np.zeros(len(self.rows), int), ("all",), groups.clusters)
-        challenger, ahead = names[winner], bool(above_chance[winner] and gain.difference > 0)
+        # With no minority to repair, a lead in the worst class is mostly noise, and it would cost mean accuracy.
+        has_groups = self.objective.inferred or has_labelled_groups(self.objective.rows)
+        leads = gain.difference > 0 if has_groups else gain.reliable
+        challenger, ahead = names[winner], bool(above_chance[winner] and leads)
         method = challenger if ahead else current
         scores = {name: self.score(predictions[name]) for name in names}
         was, now = scores[current].train_weighted_accuracy, scores[challenger].train_weighted_accuracy
@@ -240,4 +250,5 @@ class CrossValidation:
             self.objective.grouped_by,
             {name: scores[name].worst_group_accuracy for name in names},
             tuple(name for name, above in zip(names, above_chance, strict=True) if not above),
+            self.objective.inferred,
         )

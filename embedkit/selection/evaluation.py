@@ -166,7 +166,8 @@ def evaluate(
         missing = tuple(dict.fromkeys([*missing, *(n for n in groups_of(known).names if n not in scored)]))
     if fitted is not None and (copies := known.related(rows, fitted)).any():
         checks += _without_copies(objective, hits, copies)
-    return replace(scores, missing_groups=missing, checks=checks)
+    inferred = group_scores(hits, groups_of(objective.rows.by_inferred())) if known.inferred else ()
+    return replace(scores, missing_groups=missing, checks=checks, inferred_groups=inferred)
 
 
 def _without_attribute(objective: Objective, hits: np.ndarray, scores: Scores) -> tuple[GroupScore, ...]:

@@ -71,6 +71,18 @@ class Components:
         energies, rotation = np.linalg.eigh(scores.T @ scores)
         return cls(product(scores, rotation), np.maximum(energies, 0), span @ rotation, 0 * ones, ones)
 
+    def take(self, rows: np.ndarray) -> "Components":
+        """Some of the rows, centred again and on their own principal axes.
+
+        Args:
+            rows: Positions, or a mask.
+        """
+        centre = self.scores[rows].mean(axis=0)
+        own = Components.of_centred(self.scores[rows] - centre, len(centre))
+        mean = self.mean + np.nan_to_num(self.scale, posinf=0) * (self.axes @ centre)
+        clusters = None if self.clusters is None else self.clusters[rows]
+        return Components(own.scores, own.energies, self.axes @ own.axes, mean, self.scale, clusters)
+
     def ridge(self, penalty: float) -> "Ridge":
         """Prepare ridge regression on the scores, for any number of targets.
 

@@ -1,7 +1,9 @@
-"""Reading the answers to `annotate`: labels for unlabelled rows, in tables that a spreadsheet may have altered."""
+"""Reading the answers to `annotate`: classes and attributes, in tables that a spreadsheet may have altered."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +12,19 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from embedkit.core.rows import MISSING, SPLITS, Categorical, Rows
+from embedkit.core.rows import INFERRED, MISSING, SPLITS, Categorical, Rows
 from embedkit.data.manifest import likeness_key, tidy
 from embedkit.data.tables import Table, plain_name, read_table, unguard
 from embedkit.digests import arrays_digest
 from embedkit.errors import EmbedkitError, unknown
+from embedkit.files import require_writable
+from embedkit.selection.stratified import StratifiedSample
 from embedkit.store.cache import Cache
 
 COLUMNS = ("key", "id", "label")
 WRITTEN_COLUMNS = ("key", "id", "path", "text", "text_pair")  # those that `annotate` fills in
+STRATUM_SUFFIX = "_stratum"  # of the column that says how the rows for an attribute were drawn
+STRATUM = re.compile(r"s(\d{1,9}) of ([1-9]\d{0,11})", re.IGNORECASE)
 ROUNDING_TOLERANCE = 1e-2  # a spreadsheet may save 123456789012 as 1.23E+11
 
 
@@ -44,48 +50,123 @@ class Answers:
         rows: All rows of the cache, with the answers filled in.
         listed: The row numbers that the tables name, answered or not.
         answered: The row numbers that had no class and now have one.
+        samples: The rows that `annotate --attribute` drew, for each attribute.
     """
 
     rows: Rows
     listed: np.ndarray
     answered: np.ndarray
+    samples: tuple[StratifiedSample, ...] = ()
 
     @property
     def digest(self) -> str:
         """A digest of the labels and attributes, which is the same however the files are sorted or saved."""
-        columns = [self.rows.labels, *self.rows.attributes.values()]
+        columns = [self.rows.labels, *self.rows.attributes.values(), *self.rows.inferred.values()]
         return arrays_digest({str(index): column.codes for index, column in enumerate(columns)})
 
 
 def read_answers(cache: Cache, sources: Any, encoding: str = "utf-8") -> Answers:
-    """Read answers, and fill in classes, and attributes where a table has their columns.
+    """Read answers, and fill in the classes, attributes and inferred attributes that their columns hold.
 
     Args:
-        cache: The cache that `annotate` chose the rows from. It is not changed.
+        cache: The cache that `annotate` or `discover` took the rows from. It is not changed.
         sources: A file or a data frame, or a list of them.
         encoding: The files' text encoding.
 
     Raises:
         EmbedkitError: If a row or value is unknown, or an answer is for a test row or contradicts a label.
     """
-    before = cache.about.rows
+    before, sources = cache.features.rows, sources if isinstance(sources, list | tuple) else [sources]
+    tables = [_read(source, before, encoding) for source in sources]
     columns = {
         name: Categorical(column.names, column.codes.copy())
         for name, column in {**before.attributes, "label": before.labels}.items()
     }
-    finder, listed = _RowFinder(cache), []
-    for source in sources if isinstance(sources, list | tuple) else [sources]:
-        table = read_table(source, [*COLUMNS, *before.attributes], encoding)
-        table.require("label", "Answers go in the column 'label', as `embedkit annotate` wrote it.")
-        rows = list(finder.rows_of(table))
+    asked = list(dict.fromkeys(name for table in tables for name in _sampled_attributes(table)))
+    present = dict.fromkeys(name for table in tables for name in table.columns)
+    inferred = [name for name in present if name not in columns and _is_inferred(name)]
+    for name in [*asked, *inferred]:
+        if name not in columns or not columns[name].names:
+            values = _values([cell for table in tables for cell in table.columns.get(name, ())])
+            columns[name] = Categorical(values, np.full(len(before), MISSING, np.int32))
+    finder = _RowFinder(cache)
+    listed = [list(finder.rows_of(table)) for table in tables]
+    for table, rows in zip(tables, listed, strict=True):
         for name in [name for name in columns if name in table.columns]:
             _fill(columns[name], name, table, rows, before)
-        listed += rows
+    attributes = {
+        name: columns[name]
+        for name in [*before.attributes, *asked]
+        if name in before.attributes or columns[name].names
+    }
+    supplied = {name: columns[name] for name in inferred if columns[name].names}
     after = replace(
-        before, labels=columns["label"], attributes={name: columns[name] for name in before.attributes}
+        before,
+        labels=columns["label"],
+        attributes=attributes,
+        inferred=supplied,
+        fit_on_inferred=bool(supplied),
     )
-    answered = np.flatnonzero(after.labels.known & ~before.labels.known)
-    return Answers(after, np.unique(np.array(listed, int)), answered)
+    return Answers(
+        after,
+        np.unique(np.array([row for rows in listed for row in rows], int)),
+        np.flatnonzero(after.labels.known & ~before.labels.known),
+        tuple(_sample(name, tables, listed) for name in asked if name in attributes),
+    )
+
+
+def stratum_cell(stratum: int, size: int) -> str:
+    """Return the cell that records where a row was drawn from, in a form that spreadsheets leave alone.
+
+    Args:
+        stratum: The number of the row's stratum.
+        size: How many rows the stratum has.
+    """
+    return f"s{stratum} of {size}"
+
+
+def _is_inferred(name: str) -> bool:
+    return re.fullmatch(rf"{INFERRED}(_\d+)?", name) is not None
+
+
+def _sampled_attributes(table: Table) -> list[str]:
+    return [name.removesuffix(STRATUM_SUFFIX) for name in table.columns if name.endswith(STRATUM_SUFFIX)]
+
+
+def _read(source: Any, rows: Rows, encoding: str) -> Table:
+    """The columns that hold answers. Any other column is the user's own, and is ignored."""
+    wanted = [*COLUMNS, *rows.attributes]
+    header = list(map(plain_name, read_table(source, wanted, encoding).header))
+    spelling = {plain_name(name): name for name in rows.attributes}
+    sampled = [name.removesuffix(STRATUM_SUFFIX) for name in header if name.endswith(STRATUM_SUFFIX)]
+    sampled, inferred = [spelling.get(name, name) for name in sampled], list(filter(_is_inferred, header))
+    table = read_table(
+        source, [*wanted, *inferred, *sampled, *(name + STRATUM_SUFFIX for name in sampled)], encoding
+    )
+    for name in sampled or ([] if inferred else ["label"]):
+        table.require(name, f"Answers go in the column {name!r}, as `embedkit annotate` wrote it.")
+    return table
+
+
+def _values(cells: Sequence[str]) -> tuple[str, ...]:
+    """The values of an attribute that the cache lacks, each spelt as it first is."""
+    spellings = {likeness_key(value): value for value in map(_plain, reversed(cells)) if value}
+    return tuple(spellings[key] for key in sorted(spellings))
+
+
+def _sample(attribute: str, tables: Sequence[Table], listed: Sequence[Sequence[int]]) -> StratifiedSample:
+    drawn: dict[int, tuple[int, int]] = {}
+    for table, rows in zip(tables, listed, strict=True):
+        for index, cell in enumerate(table.columns.get(attribute + STRATUM_SUFFIX, ())):
+            if match := STRATUM.fullmatch(cell.strip()):
+                drawn[rows[index]] = int(match[1]), int(match[2])
+            else:
+                raise EmbedkitError(
+                    f"{table.where(index)}: {attribute}{STRATUM_SUFFIX} is {cell.strip()!r}. Restore what "
+                    "`embedkit annotate` wrote there, or delete the row: estimates need rows that it drew."
+                )
+    strata, sizes = np.array([drawn[row] for row in sorted(drawn)], int).reshape(-1, 2).T
+    return StratifiedSample(attribute, np.array(sorted(drawn), int), strata, sizes)
 
 
 def require_no_answers(path: Path) -> None:
@@ -104,13 +185,40 @@ def require_no_answers(path: Path) -> None:
         table = read_table(path, {*COLUMNS, *map(plain_name, header)})
     except EmbedkitError:
         table = None
-    if table is None or not set(COLUMNS) <= set(table.columns):
+    asked = table and ("label" in table.columns or _sampled_attributes(table))
+    if table is None or not asked or not {"key", "id"} <= set(table.columns):
         raise EmbedkitError(f"{path} exists, and is not a list from `annotate`. Choose another -o.")
-    filled = (cells for name, cells in table.columns.items() if name not in WRITTEN_COLUMNS)
+    filled = (
+        cells
+        for name, cells in table.columns.items()
+        if name not in WRITTEN_COLUMNS and not name.endswith(STRATUM_SUFFIX)
+    )
     if any(cell.strip() for cells in filled for cell in cells):
         raise EmbedkitError(
             f"{path} holds answers, so it was left as it is. For another round, add --labels {path} "
             "and choose another -o."
+        )
+
+
+def require_no_labels(path: Path, columns: Sequence[str]) -> None:
+    """Check that a path is free, or holds a table of inferred groups and nothing else.
+
+    Args:
+        path: Where such a table is to be written.
+        columns: Its columns besides the inferred attributes.
+
+    Raises:
+        EmbedkitError: If it is not a writable CSV file, or holds any other table.
+    """
+    if path.suffix.lower() != ".csv":
+        raise EmbedkitError(f"-o must name a CSV file, such as groups.csv, not {str(path)!r}.")
+    require_writable(path)
+    header = None
+    with suppress(EmbedkitError):
+        header = [name for name in read_table(path, columns).header if not _is_inferred(name)]
+    if path.exists() and header != list(columns):
+        raise EmbedkitError(
+            f"{path} exists, and is not a table of groups as `discover` wrote it. Choose another -o."
         )
 
 
@@ -166,13 +274,16 @@ class _RowFinder:
     """Finds the cache's row for each line of a table: by its key, or failing that by its id."""
 
     def __init__(self, cache: Cache) -> None:
-        """Index the rows by id.
+        """Keep the cache, whose rows are indexed when first needed.
 
         Args:
             cache: The cache that the answers are for.
         """
         self.cache, self.ids = cache, cache.about.rows.ids
-        self.by_id = {name: row for row, name in enumerate(self.ids)}
+
+    @cached_property
+    def _by_id(self) -> dict[str, int]:
+        return {name: row for row, name in enumerate(self.ids)}
 
     @cached_property
     def _by_key(self) -> dict[str, int]:
@@ -207,7 +318,7 @@ class _RowFinder:
             )
         row = self._by_key[key]
         rounded = math.isclose(_number(name), _number(self.ids[row]), rel_tol=ROUNDING_TOLERANCE)
-        if self.by_id.get(name, row) != row and not rounded:
+        if self._by_id.get(name, row) != row and not rounded:
             raise EmbedkitError(
                 f"{where}: the key belongs to {self.ids[row]!r}, but the id is {name!r}. "
                 "Was one column sorted without the others? Undo that."
@@ -217,11 +328,11 @@ class _RowFinder:
     def _row_by_id(self, name: str, where: str) -> int:
         if others := [other for other in self._by_number.get(_number(name), ()) if other != name]:
             raise EmbedkitError(
-                f"{where}: the id {name!r} may be what a spreadsheet made of {others[0]!r}. "
+                f"{where}: the id {name!r} could also stand for {others[0]!r}, if a spreadsheet has changed it. "
                 "Keep the column 'key' that `embedkit annotate` wrote."
             )
-        if name not in self.by_id:
+        if name not in self._by_id:
             raise EmbedkitError(
                 f"{where}: {self.cache.path} has no row with the id {name!r}. Correct it, or name the right cache."
             )
-        return self.by_id[name]
+        return self._by_id[name]

@@ -117,6 +117,27 @@ class Request:
     unreadable: dict[int, str] = field(default_factory=dict)
     skip_unreadable: bool = False
 
+    def take(self, rows: np.ndarray) -> "Request":
+        """Return the request for some of the rows. It records how many labelled train rows are left out.
+
+        Args:
+            rows: Their positions, in order.
+        """
+        known = self.manifest.rows
+        dropped = np.setdiff1d(known.in_split("train"), rows)
+        count = int(known.labels.known[dropped].sum())
+        return replace(
+            self,
+            manifest=self.manifest.take(rows),
+            digests=self.digests[rows],
+            asked={**self.asked, "train_left_out": count} if count else self.asked,
+            unreadable={
+                place: self.unreadable[row]
+                for place, row in enumerate(rows.tolist())
+                if row in self.unreadable
+            },
+        )
+
     @cached_property
     def key(self) -> str:
         """A digest that is equal for requests that need the same features and pass the same checks."""

@@ -15,6 +15,7 @@ from embedkit.files import atomic_write, remove, require_known_format, write_loc
 
 RECORD_NAME, FORMAT_VERSION = "embedkit.json", 2
 SEEN_NAME, CARD_NAME = "seen-rows.bin", "README.md"
+REPAIRED_MODEL = "model"  # the export within the folder that `repair` writes
 SYSTEM_FILES = (".DS_Store", "Thumbs.db")
 
 
@@ -38,6 +39,16 @@ def read_record(folder: Path) -> dict[str, Any]:
         ) from None
     require_known_format(path, "record", version, FORMAT_VERSION)
     return record
+
+
+def model_folder(folder: Path) -> Path:
+    """Return the export within a folder that `repair` wrote, or any other folder as it is.
+
+    Args:
+        folder: It need not exist.
+    """
+    inner = folder / REPAIRED_MODEL
+    return inner if (inner / RECORD_NAME).is_file() and not (folder / "config.json").exists() else folder
 
 
 def write_record(folder: Path, facts: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Results: a folder with one Parquet file that holds a row, with its head, per method and seed."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -40,6 +40,7 @@ class Results:
         notes: Remarks to show beside the scores.
         recommendation: None if it was switched off, or there was no choice.
         caveats: Reasons to trust the test scores less.
+        estimates: By method, its accuracy on val in the groups of `annotate --attribute`, estimated from the answers.
     """
 
     results: tuple[Result, ...]
@@ -50,6 +51,7 @@ class Results:
     notes: tuple[str, ...] = ()
     recommendation: Recommendation | None = None
     caveats: tuple[str, ...] = ()
+    estimates: Mapping[str, tuple[GroupScore, ...]] = field(default_factory=dict)
 
     @property
     def methods(self) -> list[str]:
@@ -86,6 +88,11 @@ class Results:
         """
         return self.recommended or (self.results[0] if len(self.methods) == 1 else None)
 
+    @property
+    def shows_inferred(self) -> bool:
+        """Whether test was scored on inferred groups, and has no labelled ones."""
+        return not self.grouped_by and bool(self.results[0].test.inferred_groups)
+
     def failures(self, fail_under: float) -> list[str]:
         """Return why `shipped` fails a threshold, or an empty list. If `shipped` is None, every result must pass.
 
@@ -109,6 +116,7 @@ class Results:
             "skipped": dict(self.skipped),
             "notes": self.notes,
             "caveats": self.caveats,
+            "estimates": {method: list(map(asdict, groups)) for method, groups in self.estimates.items()},
             "recommendation": self.recommendation and asdict(self.recommendation),
         }
 
@@ -165,7 +173,7 @@ def _schema() -> Any:
             *((name, pa.float64()) for name in AVERAGES),
             ("groups", pa.list_(pa.struct(group))),
             ("missing_groups", pa.list_(pa.string())),
-            ("checks", pa.list_(pa.struct(group))),
+            *((name, pa.list_(pa.struct(group))) for name in ("checks", "inferred_groups")),
             *((name, pa.int64()) for name in ("class_labels", "attribute_labels")),
             *((name, pa.string()) for name in JSON_COLUMNS),
         ]
@@ -285,6 +293,7 @@ def read_results(folder: str | Path) -> Results:
             tuple(summary["notes"]),
             Recommendation.from_dict(summary["recommendation"]) if summary.get("recommendation") else None,
             tuple(summary.get("caveats", ())),
+            {method: _groups(groups, []) for method, groups in summary.get("estimates", {}).items()},
         )
 
 
@@ -317,15 +326,16 @@ def _summary(path: Path, table: Any) -> dict[str, Any]:
     return summary
 
 
+def _groups(stored: Sequence[Mapping[str, Any]], classes: list[str]) -> tuple[GroupScore, ...]:
+    return tuple(
+        GroupScore(_name(group["name"], classes), group["count"], group["accuracy"], tuple(group["interval"]))
+        for group in stored
+    )
+
+
 def _result(record: dict[str, Any], weight: np.ndarray, bias: np.ndarray, classes: list[str]) -> Result:
-    groups, checks = (
-        tuple(
-            GroupScore(
-                _name(group["name"], classes), group["count"], group["accuracy"], tuple(group["interval"])
-            )
-            for group in record.get(column, ())
-        )
-        for column in ("groups", "checks")
+    groups, checks, inferred_groups = (
+        _groups(record.get(name, ()), classes) for name in ("groups", "checks", "inferred_groups")
     )
     worst, mean, weighted = (record[name] for name in AVERAGES)
     missing = tuple(_name(name, classes) for name in record["missing_groups"])
@@ -335,7 +345,7 @@ def _result(record: dict[str, Any], weight: np.ndarray, bias: np.ndarray, classe
         record["seed"],
         json.loads(record["settings"]),
         {"class": record["class_labels"], "attribute": record["attribute_labels"]},
-        Scores(worst, mean, weighted, groups, missing, checks),
+        Scores(worst, mean, weighted, groups, missing, checks, inferred_groups),
         Head(weight.reshape(len(bias), -1).copy(), bias.copy()),
         picked and Picked(tuple(picked["ids"]), picked["groups"], picked["accuracy"]),
         None if inferred is None else tuple(inferred),

@@ -10,7 +10,7 @@ import numpy as np
 from embedkit.core.rows import SPLITS, Categorical, Rows
 from embedkit.data.benchmarks import named_benchmark
 from embedkit.data.manifest import Data, Manifest
-from embedkit.data.reading import read_manifest
+from embedkit.data.reading import read_manifest, unused_columns
 from embedkit.data.splitting import KnownRows
 from embedkit.digests import DIGEST
 from embedkit.errors import EmbedkitError
@@ -156,8 +156,33 @@ def find_manifest(cache: Cache, moved: Any = None) -> Manifest | None:
     Raises:
         EmbedkitError: If the data cannot be read, or its rows can no longer be matched to the cache's.
     """
-    if (data := data_of(cache, moved)) is None:
-        return None
+    manifest = (data := data_of(cache, moved)) and _read_again(cache, data)
+    return manifest if manifest and manifest.kind else None
+
+
+def find_columns(cache: Cache, rows: np.ndarray, moved: Any = None) -> dict[str, list[str]]:
+    """Return some rows' cells in the columns of a cache's data that have no role. A row that is gone is empty.
+
+    Args:
+        cache: The cache.
+        rows: Row numbers in it.
+        moved: The data's new source, or a whole `Data`, if it has moved.
+
+    Raises:
+        EmbedkitError: If the data cannot be read, or its rows can no longer be matched to the cache's.
+    """
+    if (data := data_of(cache, moved)) is None or not (columns := unused_columns(data)):
+        return {}
+    now, cached = _read_again(cache, data).rows, cache.about.rows.take(rows)
+    # An id may be only a row number, so the class must agree too.
+    positions = {key: position for position, key in enumerate(zip(now.ids, now.labels.values(), strict=True))}
+    places = [positions.get(key) for key in zip(cached.ids, cached.labels.values(), strict=True)]
+    return {
+        name: ["" if place is None else cells[place] for place in places] for name, cells in columns.items()
+    }
+
+
+def _read_again(cache: Cache, data: Data) -> Manifest:
     try:
         manifest = read_manifest(data, need_labels=False)
     except EmbedkitError as error:
@@ -166,7 +191,7 @@ def find_manifest(cache: Cache, moved: Any = None) -> Manifest | None:
         ) from None
     if cache.about.digests is None and not np.array_equal(manifest.rows.ids, cache.about.rows.ids):
         raise EmbedkitError(f"{manifest.source} no longer has the rows of {cache.path}. Import it again.")
-    return manifest if manifest.kind else None
+    return manifest
 
 
 def find_examples(cache: Cache, manifest: Manifest, rows: Sequence[int] | np.ndarray) -> dict[int, Example]:

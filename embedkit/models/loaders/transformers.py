@@ -47,8 +47,8 @@ MODES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "last":
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Hide the library's report of missing weights, which are checked here instead."""
+def quietly() -> Iterator[None]:
+    """Hide the library's progress bars, and its report of missing weights, which the loader checks itself."""
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -61,7 +61,7 @@ def _quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-@_quietly()
+@quietly()
 def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
     """Load a model of pictures or texts: with its classifier if it has one, and otherwise with a pooling.
 
@@ -272,7 +272,7 @@ def _pooled(extras: dict[str, bool], how: str, unit: bool, model: Any, batch: Ba
     return torch.nn.functional.normalize(pooled) if unit else pooled
 
 
-@_quietly()
+@quietly()
 def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
     """Write a folder for `from_pretrained`, with the preprocessing that embedkit used.
 

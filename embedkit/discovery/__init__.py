@@ -1,0 +1,1 @@
+"""Finding where a model fails and on what, with no attribute labels."""
