@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 
 from embedkit.core.groups import by_class
-from embedkit.selection.bootstrap import best_gain
+from embedkit.selection.bootstrap import best_alternative
 
 TRIALS = 1000
 SHARED = 0.6  # the share of a row's difficulty that all heads feel
@@ -55,7 +55,7 @@ def simulate(world: World, trials: int = TRIALS) -> tuple[float, float]:
     covered = called = 0
     for _ in range(trials):
         correct, members = world.sample(rng)
-        winner, change = best_gain(correct, by_class(members, tuple(map(str, world.counts))), rng)
+        winner, change = best_alternative(correct, by_class(members, tuple(map(str, world.counts))), rng)
         low, high = change.interval
         covered += low <= worst[winner] - worst[0] <= high
         called += low > 0

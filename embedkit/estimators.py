@@ -113,7 +113,7 @@ class LastLayerClassifier(ClassifierMixin, BaseEstimator):
         method = find_method(self.method).using(**self.settings or {})
         head = _given_head(self.head, (len(classes), X.shape[1]))
         features = Features(X, _rows(y, attribute, split), head, _early(early_logits, len(classes)))
-        seed = self.random_state if isinstance(self.random_state, int) else _drawn_seed(self.random_state)
+        seed = _seed(self.random_state)
         try:
             self._fit(method, features, split is not None, seed)
         except NotApplicable:
@@ -224,7 +224,9 @@ def worst_group_scorer() -> Any:
     return make_scorer(worst_group_accuracy).set_score_request(attribute=True)
 
 
-def _drawn_seed(random_state: Any) -> int:
+def _seed(random_state: Any) -> int:
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
     return int(check_random_state(random_state).randint(2**31 - 1))
 
 

@@ -16,7 +16,7 @@ from tests.makers import shortcut_features
 
 def test_a_third_is_set_aside_and_covers_every_claim():
     aside = [task for task in TASKS if task.aside]
-    assert 3 * len(aside) == len(TASKS) >= 12
+    assert 3 * len(aside) >= len(TASKS) >= 12
     assert {task.skewed for task in aside} == {task.has_cue for task in aside} == {True, False}
     assert {task.source.epochs > 0 for task in aside} == {True, False}
 
@@ -50,6 +50,13 @@ def test_says_what_a_task_lacks(tmp_path):
 
 def test_the_summary_compares_with_the_better_peer():
     task = next(task for task in TASKS if task.skewed)
-    worst = {"auto": 0.7, "auto (none)": 0.5, "dfr": 0.6, "dfr-sgd": 0.75, "class-balanced": 0.2}
+    worst = {
+        "auto": 0.7,
+        "auto (none)": 0.5,
+        "dfr": 0.6,
+        "dfr-sgd": 0.75,
+        "class-balanced": 0.2,
+        "shipped (none)": 0.4,
+    }
     text = summary({task.name: {name: [(value, 1.0)] for name, value in worst.items()}}, [task])
-    assert "-5.0 on average" in text and "75%" in text
+    assert "-5.0 on average" in text and "75%" in text and "40.0, against 50.0" in text

@@ -74,7 +74,8 @@ def _behind_the_best(scores: Scores, tasks: Sequence[AccuracyTask]) -> str:
     ]
     best = np.fmax.reduce([_percent(scores, tasks, name) for name in unlabelled])
     ours = _percent(scores, tasks, "shipped (none)")
-    return f"{ours.mean():.1f}, against {best.mean():.1f}; furthest {(ours - best).min():+.1f} ({tasks[(ours - best).argmin()].name})"
+    furthest = f"{(ours - best).min():+.1f} ({tasks[(ours - best).argmin()].name})"
+    return f"{ours.mean():.1f}, against {best.mean():.1f}; furthest {furthest}"
 
 
 def _shipped_cost(scores: Scores, tasks: Sequence[AccuracyTask]) -> str:

@@ -16,7 +16,6 @@ from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.progress import log
 from embedkit.selection.cross_validation import CrossValidation
 from embedkit.selection.stratified import StratifiedSample
-from embedkit.store.answers import read_answers
 from embedkit.store.cache import Cache, open_cache, work_folder
 
 
@@ -61,13 +60,19 @@ class AnsweredCache:
         if work_folder(cache.path).exists():
             log.warning("A newer extraction into %s is unfinished, so the older cache is used.", cache.path)
         sources = labels if isinstance(labels, list | tuple) else [] if labels is None else [labels]
-        answers, files = read_answers(cache, sources, encoding), None
-        rows = _with_attributes(answers.rows, [attributes] if isinstance(attributes, str) else attributes)
-        if sources:
-            _announce(cache.about.rows, answers.rows)
-            if all(isinstance(source, str | Path) for source in sources):
-                paths = [str(Path(source).resolve()) for source in sources]
-                files = {"paths": paths, "encoding": encoding, "digest": answers.digest}
+        attributes, files = [attributes] if isinstance(attributes, str) else attributes, None
+        if not sources:
+            features = replace(cache.features, rows=_with_attributes(cache.features.rows, attributes))
+            return cls(cache, features, np.empty(0, int), (), None)
+
+        from embedkit.store.answers import read_answers  # which loads Pillow
+
+        answers = read_answers(cache, sources, encoding)
+        rows = _with_attributes(answers.rows, attributes)
+        _announce(cache.about.rows, answers.rows)
+        if all(isinstance(source, str | Path) for source in sources):
+            paths = [str(Path(source).resolve()) for source in sources]
+            files = {"paths": paths, "encoding": encoding, "digest": answers.digest}
         samples = [sample for sample in answers.samples if sample.attribute in rows.attributes]
         return cls(cache, replace(cache.features, rows=rows), answers.answered, samples, files)
 

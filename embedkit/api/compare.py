@@ -15,7 +15,7 @@ from embedkit.core.objective import Objective
 from embedkit.core.sampling import stream
 from embedkit.core.task import Method
 from embedkit.errors import EmbedkitError
-from embedkit.selection.bootstrap import beats_guessing, best_gain
+from embedkit.selection.bootstrap import beats_guessing, best_alternative
 from embedkit.store.results import Comparison, Results, require_replaceable, write_results
 
 
@@ -91,8 +91,8 @@ def _shared_rows(probers: Mapping[str, Prober]) -> dict[str, np.ndarray]:
     for name, prober in probers.items():
         if labels_and_attributes(name) != labels_and_attributes(first) or 2 * len(ids) < len(rows[name]):
             raise EmbedkitError(
-                f"{probers[first].source.cache.path} and {prober.source.cache.path} differ in their labelled val rows or groups, "
-                "so they cannot be compared. Extract both from one manifest, or add --no-recommend."
+                f"{probers[first].source.cache.path} and {prober.source.cache.path} differ in their labelled val rows "
+                "or groups, so they cannot be compared. Extract both from one manifest, or add --no-recommend."
             )
     return places
 
@@ -111,7 +111,7 @@ def _comparison(
     eligible = np.array([shipped[name] == method for name, method in entries])
     above_chance = beats_guessing(stacked, groups)
     eligible &= above_chance | (not (eligible & above_chance)[1:].any())
-    winner, change = best_gain(stacked, groups, stream(0, "caches"), eligible=eligible)
+    winner, change = best_alternative(stacked, groups, stream(0, "caches"), eligible=eligible)
     leaders = {
         name: (method, worst_group_accuracy(correct[name][method], groups))
         for name, method in shipped.items()

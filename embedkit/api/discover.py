@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
+from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from embedkit.api.answered import AnsweredCache
 from embedkit.api.naming import DEFAULT_MODEL, Namer, read_words
 from embedkit.api.slice_search import SliceSearch
 from embedkit.config import Config, takes
-from embedkit.core.rows import INFERRED, MISSING
+from embedkit.core.rows import INFERRED
 from embedkit.data.tables import write_csv
 from embedkit.discovery.slices import MeasuredPart
 from embedkit.errors import EmbedkitError
@@ -100,10 +101,7 @@ def _write_groups(path: Path, cache: Cache, slices: Sequence[MeasuredPart], rows
     numbers = np.full(len(cache.about.rows), "", object)
     for number, found in reversed(list(enumerate(slices, 1))):
         numbers[found.part.rows] = number
-    cells = [
-        np.where(own[rows] == MISSING, "", np.where(own[rows], "yes", "no")).tolist()
-        for own in attributes.values()
-    ]
+    cells = [np.append([*ascii_letters], "")[own[rows]].tolist() for own in attributes.values()]
     header = [*GROUP_COLUMNS, *(f"{INFERRED}_{number}" for number in range(1, max(len(cells), 1) + 1))]
     lines = zip(
         row_keys(cache, rows),

@@ -140,6 +140,7 @@ def _choose(results: Results, method: str | None, seed: int | None) -> Result:
             recommendation
             and recommendation.method != recommendation.current
             and recommendation.worst_group_accuracy.difference <= 0
+            and not recommendation.inferred
         ):
             raise EmbedkitError(  # format version 1 could leave the current head out
                 f"The verdict is to keep {recommendation.current}, but its head is not in these results. "

@@ -120,7 +120,7 @@ def _compute_features(builder: CacheBuilder, extractor: "Extractor") -> ModelRec
     manifest, model, key = builder.manifest, extractor.record(), extractor.final.fingerprint
     if not model.classes:
         manifest.require_classes()
-    extractor.provenance.update(builder.reused_tuning(key))
+    extractor.provenance.update(builder.reused_inference_config(key))
     if job := builder.job(key, np.arange(len(manifest))):
         builder.mark_unreadable(extractor.fill("Features", extractor.final, job))
     require_readable(manifest, builder.unreadable, builder.request.skip_unreadable, UNREADABLE_HINT)

@@ -11,6 +11,7 @@ from embedkit.api.answered import AnsweredCache
 from embedkit.api.slice_search import SliceSearch
 from embedkit.core.groups import groups_of
 from embedkit.core.head import softmax, stacked_logits
+from embedkit.core.rows import MISSING
 from embedkit.core.sampling import evenly, highest_first
 from embedkit.data.manifest import Data, Manifest
 from embedkit.errors import EmbedkitError
@@ -100,7 +101,7 @@ def _section(
 
 
 def _findings(results: Results, cache: Cache, data: str | Path | Data | None) -> Findings | None:
-    """What `discover` last found. If it has not run and no labelled group judged, a search without a model for words."""
+    """What `discover` last found. If it has not run, search now, unless labelled groups decided the verdict."""
     recommendation = results.recommendation
     labelled = (
         recommendation.grouped_by and not recommendation.inferred if recommendation else results.grouped_by
@@ -151,27 +152,38 @@ class _GalleryBuilder:
             )
 
     def slices(self, findings: Findings | None) -> Iterator[Gallery]:
-        """The clearest rows of each of the worst slices, beside other rows of its class.
+        """The worst slices, or if there are none the minorities that a method inferred, beside the rest of the class.
 
         Args:
             findings: What `discover` found, if anything.
         """
         known = self.cache.about.rows
         places = {name: row for row, name in enumerate(known.ids)}
-        for found in findings.slices[:MOST_SLICE_GALLERIES] if findings else ():
-            rows = [places[name] for name in found.ids]
-            own_class = np.flatnonzero(known.labels.codes == known.classes.index(found.label))
-            others = np.setdiff1d(own_class, [*rows, *known.in_split("test")])
+        for found in (slices := findings.slices[:MOST_SLICE_GALLERIES] if findings else ()):
             about = (
-                f"{len(rows):,} rows of train and val. The model gets {found.accuracy:.0%} of such rows right, and "
-                f"{found.rest_accuracy:.0%} of the rest of the class."
+                f"{len(found.ids):,} rows of train and val. The model gets {found.accuracy:.0%} of such rows right, "
+                f"and {found.rest_accuracy:.0%} of the rest of the class."
             )
-            shown = rows[:GALLERY_SIZE], others[evenly(len(others), GALLERY_SIZE)].tolist()
-            yield Gallery(
-                failure(found),
-                about,
-                *(self._gallery_items(dict.fromkeys(own, ("", False))) for own in shown),
+            rows = [places[name] for name in found.ids]
+            yield self._contrast(failure(found), about, rows, known.classes.index(found.label))
+        runs = [run for run in (*reversed(contrasted(self.results)), *self.results.results) if run.inferred]
+        if slices or not runs:
+            return
+        inferred = np.array([places[name] for name in runs[0].inferred or ()])
+        codes = known.labels.codes[inferred]
+        for code in list(dict.fromkeys(codes[codes != MISSING]))[:MOST_SLICE_GALLERIES]:
+            rows = inferred[codes == code].tolist()
+            about = (
+                f"{runs[0].method} inferred that {len(rows):,} rows of this class form a minority. Some of them may "
+                "just be mislabelled. What sets them apart from the rest may be the shortcut."
             )
+            yield self._contrast(f"A minority of {known.classes[code]}", about, rows, code)
+
+    def _contrast(self, title: str, about: str, rows: list[int], label: int) -> Gallery:
+        known = self.cache.about.rows
+        others = np.setdiff1d(np.flatnonzero(known.labels.codes == label), [*rows, *known.in_split("test")])
+        shown = rows[:GALLERY_SIZE], others[evenly(len(others), GALLERY_SIZE)].tolist()
+        return Gallery(title, about, *(self._gallery_items(dict.fromkeys(own, ("", False))) for own in shown))
 
     def _test_rows(self, group: str) -> tuple[np.ndarray, int]:
         """A group's test rows, and their class."""

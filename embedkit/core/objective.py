@@ -10,7 +10,8 @@ from embedkit.core.rows import MISSING, Rows
 
 # Where most rows lack an attribute, its groups of fewer rows than this are left out when choosing. Their noise
 # would decide a choice that all the rows together can make better.
-FEWEST_ROWS, FEWEST_JOINED_ROWS = 5, 3
+FEWEST_ROWS, FEWEST_INFERRED_ROWS = 5, 10
+MINORITY_SHARE = 0.25  # of a class
 ENOUGH_LABELS = 200
 UNWEIGHTED_SHARE = 0.005  # of train; more than this in unknown groups leaves train-weighted accuracy empty
 
@@ -108,17 +109,19 @@ def has_labelled_groups(rows: Rows) -> bool:
 
 
 def _inferred_groups(rows: Rows) -> Groups:
-    """The inferred groups and the classes. Groups that are too small to judge by are joined into one."""
+    """The classes, the inferred groups that are large enough to judge by, and all minorities as one group."""
     groups, classes = groups_of(rows.by_inferred()), by_class(rows.labels.codes, rows.classes)
-    small = np.append(groups.counts() < FEWEST_ROWS, False)[groups.members]
-    joined = small.any(axis=0) & (small.any(axis=0).sum() >= FEWEST_JOINED_ROWS)
-    size = len(groups.names)
+    counts, size = groups.counts(), len(groups.names)
+    small = np.append(counts < FEWEST_INFERRED_ROWS, False)[groups.members]
+    rare = np.append(counts < MINORITY_SHARE * classes.counts()[groups.classes], False)[groups.members].any(
+        axis=0
+    )
     members = [
         np.where(small, MISSING, groups.members),
-        np.where(joined, size, MISSING),
+        np.where(rare, size, MISSING),
         size + 1 + classes.members,
     ]
-    names = (*groups.names, "small inferred groups", *classes.names)
+    names = (*groups.names, "all inferred minorities", *classes.names)
     return Groups(
         names, np.r_[groups.classes, MISSING, classes.classes], np.vstack(members), clusters=rows.clusters
     )

@@ -105,7 +105,7 @@ def _complete(part: Path, url: str, download: Download) -> None:
         part.unlink()
         if not resumed:  # otherwise the bytes from before may be the damaged ones, so start again
             break
-    raise _DownloadFailed("it sent a file with another checksum")
+    raise _DownloadFailed("the file that it sent fails its checksum")
 
 
 def _size(part: Path) -> int:

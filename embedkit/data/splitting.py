@@ -102,8 +102,8 @@ def require_no_overlap(manifest: Manifest, digests: np.ndarray, seen: KnownRows 
         )
     if seen and len(leaks := test[seen.trained(digests[test])]):
         raise EmbedkitError(
-            f"{manifest.where(leaks[0])}: this test input trained {seen.model} ({len(leaks):,} such rows in all). "
-            "Move them out of test, or accept them with --allow-overlap."
+            f"{manifest.where(leaks[0])}: this test input was used to train {seen.model} "
+            f"({len(leaks):,} such rows in all). Move them out of test, or accept them with --allow-overlap."
         )
 
 

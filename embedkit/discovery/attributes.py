@@ -42,6 +42,14 @@ class Attributes:
         return bool(self.shortcuts) or any(_has_rare_group(self.sample.labels, own) for own in self.values)
 
     @property
+    def skewed_in_train(self) -> bool:
+        """Whether some class has a minority in train, which a balanced val may hide."""
+        typical = self.sample.typical
+        return self.skewed or any(
+            _has_rare_group(self.sample.labels[typical], own[typical]) for own in self.values
+        )
+
+    @property
     def minority(self) -> np.ndarray:
         """The row numbers of the minorities that the search found, the clearest first for each shortcut."""
         places = [place for shortcut in self.shortcuts for place in shortcut.minority(self.sample.labels)]

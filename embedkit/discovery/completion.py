@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embedkit.core.head import Head, Matrix, softmax, stacked_logits
+from embedkit.core.head import Head, Matrix, log_softmax, softmax, stacked_logits
 from embedkit.core.rows import MISSING
 from embedkit.discovery.sample import PENALTY, Sample
-from embedkit.solvers.ridge import one_hot
+from embedkit.solvers.ridge import Ridge, one_hot
 
 ROUNDS = 2  # of expectation-maximisation; the beliefs drift with more
 PRIOR_ROWS = 0.5
+SEARCHING_ROUNDS, UNUSUAL_SHARE = 20, 0.04
 
 
 def _discriminant(
@@ -59,6 +60,33 @@ def complete(sample: Sample, values: np.ndarray) -> np.ndarray:
             beliefs[~known] = softmax(evidence + np.log(priors)[labels[~known]])
             priors = classes[~known].T @ beliefs[~known] + PRIOR_ROWS
     return beliefs.argmax(axis=1)
+
+
+def own_value_per_class(ridge: Ridge, labels: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Estimate an attribute of which each class nearly always has a value of its own.
+
+    Args:
+        ridge: Gives out-of-fold scores.
+        labels: Each row's class, which is also its usual value.
+        start: A first guess at each row's value.
+
+    Returns:
+        Each value's log-likelihood and log-probability, as rows × values.
+    """
+    classes, beliefs = (one_hot(codes, labels.max() + 1) for codes in (labels, start))
+    priors = np.log(np.where(classes, 1 - UNUSUAL_SHARE, UNUSUAL_SHARE / labels.max()))
+    expected = classes.T @ np.exp(priors)
+    for round_ in range(SEARCHING_ROUNDS):
+        scores = ridge.fit(_targets(classes, beliefs))[1]
+        weights, offsets = _discriminant(scores, classes, beliefs)
+        likelihoods = scores @ weights + offsets[labels]
+        logits = likelihoods + priors
+        for _ in range(
+            5 if 2 * round_ < SEARCHING_ROUNDS else 0
+        ):  # at first, every class must have those shares
+            logits += np.log(expected / (classes.T @ softmax(logits) + 1e-9)).clip(-3, 3)[labels]
+        beliefs = softmax(logits)
+    return likelihoods, log_softmax(logits)
 
 
 def _first_scores(sample: Sample, targets: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from embedkit.core.groups import nearest_class
 from embedkit.core.head import margins_of
 from embedkit.core.sampling import highest_first
+from embedkit.discovery.completion import own_value_per_class
 from embedkit.discovery.sample import Sample
 from embedkit.discovery.search import (
     STARTING_CLASSES,
@@ -40,7 +42,7 @@ class _Thresholds:
         class_auc: The least of the minority's.
         shift: The least of the minority's.
         two_sided: Whether each value of the attribute must have a minority with that shift.
-        drop: The least of the minority's.
+        error_ratio: The least of the minority's.
         error_share: The least of both minorities together.
         rows: The fewest in the minority.
         largest_share: The most of either minority.
@@ -49,9 +51,9 @@ class _Thresholds:
 
     separation: float
     class_auc: float
-    shift: float = 1.15
+    shift: float
     two_sided: bool = False
-    drop: float = 0.0
+    error_ratio: float = 0.0
     error_share: float = 0.0
     rows: int = FEWEST_ROWS
     largest_share: float = 0.15
@@ -59,18 +61,20 @@ class _Thresholds:
 
 
 THRESHOLDS = (
-    _Thresholds(5.6, 0.78),
-    _Thresholds(4.7, 0.87, shift=0.8, drop=0.8),
+    _Thresholds(5.8, 0.74, shift=1.0, error_ratio=2.5),
     _Thresholds(5.6, 0.90, shift=0.4, two_sided=True, largest_share=RARE_SHARE),
-    _Thresholds(4.7, 0.87),
+    _Thresholds(4.7, 0.87, shift=1.5),
+    _Thresholds(5.3, 0.80, shift=1.5),
+    _Thresholds(4.7, 0.85, shift=0.6, error_ratio=3.3, largest_share=0.1),
     _Thresholds(4.3, 0.85, shift=2.5, two_sided=True),
     _Thresholds(4.0, 0.70, shift=1.0, two_sided=True, error_share=0.35),
     # In Gaussian noise the search reaches a separation of about 3, but there the class is as easy as the attribute.
     _Thresholds(3.0, 0.72, 2.0, True, error_share=0.2, rows=30, largest_share=0.06, largest_class_auc=0.85),
 )
-SUBCLASS_SEPARATION, SUBCLASS_SPREAD, SUBCLASS_SHIFT = 5.6, 0.1, 1.5
+SUBCLASS_SEPARATION, SUBCLASS_SPREAD, SUBCLASS_ERROR_RATIO = 5.3, 0.1, 3.3
+MOST_VALUES, JOINT_SEPARATION, JOINT_CLASS_AUC = 32, 5.0, 0.7
 LEAST_DROP = 0.3
-FURTHER_SHIFT = 1.5  # for every shortcut after the first
+FURTHER_SEPARATION, FURTHER_SHIFT, FURTHER_DROP = 4.4, 1.5, 0.6  # for every shortcut after the first
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +87,7 @@ class _Minority:
         shift: How far their margins lie under those of the rest of their class, in standard deviations.
         drop: The same, as a share of the rest's margin.
         error_share: Their share of all errors.
+        error_ratio: Their error rate, less one error, over that of the rest of their classes.
         class_auc: How well they can be told from other classes' rows with that value. None if there are none.
         spread: The value's share in the class with the second most of it, relative to the first.
     """
@@ -92,6 +97,7 @@ class _Minority:
     shift: float
     drop: float
     error_share: float
+    error_ratio: float
     class_auc: float | None
     spread: float
 
@@ -101,26 +107,23 @@ class Shortcut:
     """An attribute that has passed the tests.
 
     Attributes:
-        log_odds: Of each row's having it.
-        rare: As classes × 2, whether the rows of a class without it, and those with it, are a minority.
+        values: Each row's value.
+        certainty: For each row, the log-odds of that value against the next most likely.
+        rare: As classes × values, which groups are minorities.
     """
 
-    log_odds: np.ndarray
+    values: np.ndarray
+    certainty: np.ndarray
     rare: np.ndarray
 
-    @property
-    def values(self) -> np.ndarray:
-        """For each row, 1 if it has the attribute and otherwise 0."""
-        return (self.log_odds > 0).astype(int)
-
     def minority(self, labels: np.ndarray) -> np.ndarray:
-        """The positions of the rows with their class's rare value, the clearest first.
+        """The positions of the rows with a value that is rare in their class, the clearest first.
 
         Args:
             labels: Each row's class.
         """
         rows = np.flatnonzero(self.rare[labels, self.values])
-        return rows[highest_first(np.abs(self.log_odds[rows]))]
+        return rows[highest_first(self.certainty[rows])]
 
 
 def class_margins(ridge: Ridge, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -146,23 +149,23 @@ def find_shortcuts(sample: Sample) -> list[Shortcut]:
         return []
     ridge, scores = sample.ridge, components.scores
     tester = _Tester(labels, sample.typical, *class_margins(ridge, labels))
-    found: list[Shortcut] = []
     known, strata, classes = tester.scores[:, 1:], labels, highest_first(np.bincount(labels))
     for search in range(MOST_SEARCHES):
         starting = np.roll(classes, -search * STARTING_CLASSES)[:STARTING_CLASSES].tolist()
         starts = list(starts_from_classes(scores, labels, starting))
         starts += [] if search else starts_from_structure(scores, labels, tester.margins)
-        new = tester.accepted(refine(ridge, labels, strata, known, starts), MOST_SHORTCUTS - len(found))
-        if not new:
+        if not tester.accept(refine(ridge, labels, strata, known, starts)):
             break
-        found += new
-        values = np.array([shortcut.values for shortcut in found], np.float32).T
+        if not search and (joint := tester.one_value_per_class(ridge, scores)):
+            tester.found = [joint]
+            break
+        values = np.array([shortcut.values for shortcut in tester.found], np.float32).T
         known = np.hstack([tester.scores[:, 1:], ridge.fit(values)[1]])
         effects = np.linalg.qr(components.scores.T @ (values - group_means(labels, values)[labels]))[0]
         scores = components.scores - components.scores @ effects @ effects.T
         strata = np.unique(np.column_stack([labels, values]), axis=0, return_inverse=True)[1].ravel()
     by_class = np.searchsorted(np.unique(sample.labels), np.arange(sample.classes)).clip(max=labels.max())
-    return [replace(shortcut, rare=shortcut.rare[by_class]) for shortcut in found]
+    return [replace(shortcut, rare=shortcut.rare[by_class]) for shortcut in tester.found]
 
 
 class _Tester:
@@ -180,37 +183,66 @@ class _Tester:
             margins: By how much each row's own class leads in them.
         """
         self.labels, self.typical, self.scores, self.margins = labels, typical, scores, margins
-        self.explained = np.zeros(
-            len(labels), bool
-        )  # the minorities so far, which support no further candidate
+        self.found: list[Shortcut] = []
+        self.explained = np.zeros(len(labels), bool)  # the minorities of those
 
-    def accepted(self, candidates: list[Candidate], most: int) -> list[Shortcut]:
-        """The candidates that pass. A clear attribute goes before a part of it, or a mixture with another.
+    def accept(self, candidates: list[Candidate]) -> bool:
+        """Add the candidates that pass to `found`. A clear attribute goes before a part of it, or a mixture.
 
         Args:
             candidates: What a search has ended on.
-            most: The most to accept.
-        """
-        passed = [(candidate, rows) for candidate in candidates if len(rows := self._passing_rows(candidate))]
-        accepted: list[Shortcut] = []
-        for candidate, _ in sorted(passed, key=lambda pair: -(pair[0].separation ** 4) * len(pair[1]) ** 0.5):
-            if len(accepted) < most and len(self._passing_rows(candidate)):
-                rare = np.column_stack(
-                    [self._shares(candidate.values == value) < RARE_SHARE for value in (0, 1)]
-                )
-                accepted.append(Shortcut(candidate.log_odds, rare))
-                self.explained |= rare[self.labels, candidate.values.astype(int)]
-        return accepted
 
-    def _passing_rows(self, candidate: Candidate) -> np.ndarray:
-        """The rows of its minorities if one of them passes, and otherwise none."""
-        minorities = (
-            list(self._minorities(candidate)) if candidate.separation >= THRESHOLDS[-1].separation else []
+        Returns:
+            Whether any passed.
+        """
+        sizes = {candidate: self._support(candidate) for candidate in candidates}
+        before = len(self.found)
+        for candidate in sorted(candidates, key=lambda own: -(own.separation**4) * sizes[own] ** 0.5):
+            if len(self.found) < MOST_SHORTCUTS and sizes[candidate] and self._support(candidate):
+                self.found.append(
+                    shortcut := Shortcut(
+                        candidate.values.astype(int), np.abs(candidate.log_odds), self._rare(candidate)
+                    )
+                )
+                self.explained[shortcut.minority(self.labels)] = True
+        return len(self.found) > before
+
+    def one_value_per_class(self, ridge: Ridge, scores: np.ndarray) -> Shortcut | None:
+        """If what was found marks a single class, try whether it is one value of an attribute that marks each.
+
+        Args:
+            ridge: Gives out-of-fold scores.
+            scores: The rows on their principal axes.
+        """
+        labels, size = self.labels, self.labels.max() + 1
+        if not 2 < size <= MOST_VALUES or (~self.found[0].rare).sum(axis=0).min() != 1:
+            return None
+        likelihoods, logs = own_value_per_class(
+            ridge, labels, nearest_class(scores, np.arange(len(labels)), labels)
         )
-        least_shift = FURTHER_SHIFT if self.explained.any() else 0
-        if minorities and _passes(minorities, candidate.separation, least_shift):
-            return np.concatenate([minority.rows for minority in minorities])
-        return np.empty(0, int)
+        values, ranked = logs.argmax(axis=1), np.sort(logs, axis=1)
+        for value in range(size):
+            # The others' rows with this value must differ from the class that usually has it, and the reverse.
+            evidence, own = likelihoods[:, value] - likelihoods.mean(axis=1), labels == value
+            rows = np.flatnonzero((values == value) & ~own)
+            auc = self._class_auc(rows, np.flatnonzero((values == value) & own), evidence) if len(rows) else 0
+            gaps = (likelihoods[values == value, value, None] - likelihoods[values == value]).mean(axis=0)
+            if (auc or 0) < JOINT_CLASS_AUC or 2 * np.delete(gaps, value).min() < JOINT_SEPARATION**2:
+                return None
+        return Shortcut(values, ranked[:, -1] - ranked[:, -2], ~np.eye(size, dtype=bool))
+
+    def _support(self, candidate: Candidate) -> int:
+        """How many rows of its minorities are not explained yet; zero if it does not pass."""
+        if candidate.separation < THRESHOLDS[-1].separation:
+            return 0
+        new = list(self._minorities(candidate))
+        passes = _passes(new, candidate.separation) and (
+            not self.found or _passes_again(new, candidate.separation)
+        )
+        return sum(len(own.rows) for own in new) if passes else 0
+
+    def _rare(self, candidate: Candidate) -> np.ndarray:
+        return np.column_stack([self._shares(candidate.values == value) < RARE_SHARE for value in (0, 1)])
 
     def _shares(self, having: np.ndarray) -> np.ndarray:
         return np.bincount(self.labels, having & self.typical) / np.bincount(self.labels, self.typical)
@@ -231,6 +263,7 @@ class _Tester:
                 gap / ((margins - usual)[rest].std() + 1e-12),
                 gap / max(usual[rows].mean(), 1e-6),
                 int(np.sum(margins[rows] < 0)) / max(int(np.sum(margins < 0)), 1),
+                (np.sum(margins[rows] < 0) - 1) / len(rows) / max(np.mean(margins[rest] < 0), 1e-3),
                 self._class_auc(rows, np.flatnonzero(having & ~rare), candidate.evidence),
                 second / max(first, 1e-9),
             )
@@ -247,15 +280,12 @@ class _Tester:
         return float(((scores - np.outer(evidence[others], slopes))[:, places] < own).mean())
 
 
-def _passes(minorities: list[_Minority], separation: float, least_shift: float) -> bool:
+def _passes(minorities: list[_Minority], separation: float) -> bool:
     """Whether an attribute, with its one or two minorities, meets any of the thresholds."""
-    failing = [
-        m
-        for m in minorities
-        if len(m.rows) >= FEWEST_ROWS and m.drop >= LEAST_DROP and m.shift >= least_shift
-    ]
+    failing = [m for m in minorities if len(m.rows) >= FEWEST_ROWS and m.drop >= LEAST_DROP]
     if separation >= SUBCLASS_SEPARATION and any(
-        m.class_auc is None and m.shift >= SUBCLASS_SHIFT and m.spread < SUBCLASS_SPREAD for m in failing
+        m.class_auc is None and m.error_ratio >= SUBCLASS_ERROR_RATIO and m.spread < SUBCLASS_SPREAD
+        for m in failing
     ):
         return True
     shared = [m for m in minorities if m.class_auc is not None]
@@ -266,8 +296,16 @@ def _passes(minorities: list[_Minority], separation: float, least_shift: float) 
         and (not least.two_sided or sum(m.shift >= least.shift for m in shared) == 2)
         and least.class_auc <= (minority.class_auc or 0) <= least.largest_class_auc
         and minority.shift >= least.shift
-        and minority.drop >= least.drop
+        and minority.error_ratio >= least.error_ratio
         and len(minority.rows) >= least.rows
         for least in THRESHOLDS
         for minority in failing
     )
+
+
+def _passes_again(minorities: list[_Minority], separation: float) -> bool:
+    """Once a shortcut is accounted for, harmless subclasses stand out more, so a further one must show more."""
+    failing = [m for m in minorities if len(m.rows) >= FEWEST_ROWS and m.shift >= FURTHER_SHIFT]
+    if separation >= SUBCLASS_SEPARATION and any(m.drop >= 1 for m in failing):
+        return True
+    return separation >= FURTHER_SEPARATION and sum(m.drop >= FURTHER_DROP for m in failing) == 2

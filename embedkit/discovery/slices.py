@@ -32,12 +32,12 @@ MOST_EXPLANATIONS = 5
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The rows of one class that have one value of a binary attribute.
+    """The rows of one class that have one value of an attribute.
 
     Attributes:
         label: The class.
         rows: The row numbers among train and val, the clearest first.
-        attribute: For every row of the data set, 0, 1 or `MISSING`. Parts may share this array.
+        attribute: Every row's value, or `MISSING`. Parts may share this array.
         value: The part's value of it.
         flag: The known fact that defines the attribute. None if it was inferred from the features.
     """
@@ -142,7 +142,7 @@ def _inferred_parts(features: Features, sample: Sample, wanted: np.ndarray) -> l
         logits = AttributeModel.fit(sample, shortcut.values).logits(features.values, others, labels[others])
         attribute = np.full(len(labels), MISSING, np.int8)
         attribute[sample.rows], attribute[others] = shortcut.values, logits.argmax(axis=1)
-        ranked = np.append(sample.rows[highest_first(np.abs(shortcut.log_odds))], others)
+        ranked = np.append(sample.rows[highest_first(shortcut.certainty)], others)
         ranked, earlier = ranked[np.argsort(labels[ranked], kind="stable")], list(parts)
         by_class = np.split(ranked, np.searchsorted(labels[ranked], np.arange(1, sample.classes)))
         for label, value in np.argwhere(shortcut.rare).tolist():

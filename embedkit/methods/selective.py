@@ -70,9 +70,7 @@ class Selective(SgdMethod):
         candidates.sort(key=lambda fit: (fit.settings["n"], fit.settings["rate"]))
         best = task.choose(candidates, last_wins=True)
         assert best.picked is not None
-        task.note_absent(
-            by_class(task.labels.classes(best.picked), task.labels.class_names), "the chosen pick"
-        )
+        task.note_absent(by_class(task.labels.classes(best.picked), task.labels.class_names), "the selection")
         return best
 
     def scores(self, task: Task, rows: np.ndarray) -> Variants:

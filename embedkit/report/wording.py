@@ -70,6 +70,11 @@ def headline(found: Recommendation) -> str:
         return f"No gain: on val, no head does better than guessing. Keep {found.current}."
     if found.challenger in found.guessing:
         return f"No reliable gain: keep {found.current}. On val, no other head does better than guessing."
+    if found.method != found.current and found.worst_group_accuracy.difference <= 0:
+        return (
+            f"No reliable gain over {found.current}: val cannot tell it from {found.method}. Use {found.method}, "
+            "which was fitted not to rely on the shortcut that was found."
+        )
     if found.method != found.current:
         where = " on inferred groups" * found.inferred
         return f"No reliable gain over {found.current}: {found.challenger} is ahead{where}, but that may be chance."

@@ -52,7 +52,7 @@ def accuracies(correct: np.ndarray, groups: Groups) -> np.ndarray:
     return np.array([groups.total(hits) for hits in correct])[:, counts > 0] / counts[counts > 0]
 
 
-def best_gain(
+def best_alternative(
     correct: np.ndarray,
     groups: Groups,
     rng: np.random.Generator,
@@ -102,6 +102,18 @@ def best_gain(
     high = gain - np.quantile(np.hstack(underestimates), TAIL, axis=1).min()
     interval = float(np.clip(low, -1, gain)), float(np.clip(high, gain, 1))
     return winner, Change(float(worst[0]), float(worst[winner]), interval)
+
+
+def level_with_current(correct: np.ndarray, groups: Groups) -> np.ndarray:
+    """For each head, whether its worst-group accuracy is less than a standard error under the current head's.
+
+    Args:
+        correct: Whether each prediction is right, as heads × rows, with the current head first.
+        groups: The rows' groups.
+    """
+    observed, counts = accuracies(correct, groups), groups.effective_counts()
+    errors = _standard_errors(observed, counts[counts > 0])[np.arange(len(observed)), observed.argmin(axis=1)]
+    return observed.min(axis=1) + errors > observed[0].min()
 
 
 def beats_guessing(correct: np.ndarray, groups: Groups) -> np.ndarray:

@@ -15,7 +15,7 @@ from embedkit.core.rows import Categorical
 from embedkit.core.sampling import stream
 from embedkit.core.splits import Partition, with_every_class_in_pool
 from embedkit.core.task import Features, Method, make_task
-from embedkit.selection.bootstrap import Change, beats_guessing, best_gain
+from embedkit.selection.bootstrap import Change, beats_guessing, best_alternative, level_with_current
 
 FOLDS = 3
 CALIBRATION_BINS = 10
@@ -27,7 +27,7 @@ class Recommendation:
 
     Attributes:
         method: The challenger if it is ahead and beats guessing; otherwise `current`. Where no minority is known,
-            the challenger's gain must also be reliable.
+            the challenger's gain must also be reliable. On inferred groups, a preferred method also wins a near tie.
         seed: That method's first seed. It is not chosen by any score.
         reliable: Whether `method` is the challenger, and the whole interval of its gain lies above zero.
         current: The method that represents the head in use.
@@ -224,15 +224,19 @@ class CrossValidation:
         """
         names, groups = [current, *(name for name in predictions if name != current)], self.objective.groups
         correct = np.array([predictions[name].correct for name in names])
-        above_chance = beats_guessing(correct, groups)
-        winner, gain = best_gain(
-            correct, groups, stream(0, "gain"), np.isin(names, list(preferred)), above_chance
-        )
-        one_group = by_class(np.zeros(len(self.rows), int), ("all",), groups.clusters)
+        above_chance, favoured = beats_guessing(correct, groups), np.isin(names, list(preferred))
+        winner, gain = best_alternative(correct, groups, stream(0, "gain"), favoured, above_chance)
         # With no minority to repair, a lead in the worst class is mostly noise, and it would cost mean accuracy.
         has_groups = self.objective.inferred or has_labelled_groups(self.objective.rows)
-        leads = gain.difference > 0 if has_groups else gain.reliable
-        challenger, ahead = names[winner], bool(above_chance[winner] and leads)
+        ahead = bool(above_chance[winner]) and (gain.difference > 0 if has_groups else gain.reliable)
+        # Val seldom has a row that goes against several shortcuts at once, where the current head fails most.
+        level = favoured & above_chance & level_with_current(correct, groups)
+        if self.objective.inferred and not ahead and level[1:].any():
+            (winner, gain), ahead = best_alternative(correct, groups, stream(0, "gain"), eligible=level), True
+        one_group, challenger = (
+            by_class(np.zeros(len(self.rows), int), ("all",), groups.clusters),
+            names[winner],
+        )
         method = challenger if ahead else current
         scores = {name: self.score(predictions[name]) for name in names}
         was, now = scores[current].train_weighted_accuracy, scores[challenger].train_weighted_accuracy
@@ -243,7 +247,7 @@ class CrossValidation:
             current,
             challenger,
             gain,
-            best_gain(correct[[0, winner]], one_group, stream(0, "mean"))[1],
+            best_alternative(correct[[0, winner]], one_group, stream(0, "mean"))[1],
             None if was is None or now is None else Change(was, now),
             Change(predictions[current].calibration_error, predictions[challenger].calibration_error),
             len(self.rows),

@@ -54,6 +54,6 @@ class GroupInference:
         unwanted = np.union1d(partition.test, partition.erm) if len(hidden) else hidden
         return (
             attributes.as_columns(self.features.values, rows.hide_labels(unwanted))
-            if attributes.skewed
+            if attributes.skewed_in_train
             else {}
         )

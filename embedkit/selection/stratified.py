@@ -13,7 +13,7 @@ from embedkit.selection.bootstrap import DRAWS, PRIOR_ROWS, TAIL
 CLOSE_SHARE = 0.15  # of a class's other rows, those with the lowest margins form a stratum
 STRATA_PER_CLASS, FEWEST_PER_STRATUM = 5, 2
 # In each stratum, the prior weight of each value, in rows. It allows for members that the sample has missed.
-UNSEEN_PRIOR = 0.03
+UNSEEN_PRIOR = 0.005
 
 
 def strata_of(labels: np.ndarray, suspected: np.ndarray, margins: np.ndarray) -> np.ndarray:

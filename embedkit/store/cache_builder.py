@@ -194,7 +194,7 @@ class CacheBuilder:
         about = self.old.about
         return ModelRecord(about.rows.classes if about.head else None, about.head, self._old_provenance)
 
-    def reused_tuning(self, key: str) -> dict[str, Any]:
+    def reused_inference_config(self, key: str) -> dict[str, Any]:
         """Return the old cache's inference config as a provenance entry if any of its features are reused.
 
         Args:

@@ -28,6 +28,10 @@ class DamagedCache(EmbedkitError):
             reason: What is wrong with it, as a phrase or an exception.
         """
         super().__init__(f"{path} is damaged: {reason}. Copy it again, or repeat the command that made it.")
+        self._arguments = path, str(reason)
+
+    def __reduce__(self) -> tuple[type, tuple[Path, str]]:  # a worker process sends its errors by pickle
+        return type(self), self._arguments
 
 
 def row_checksums(values: np.ndarray) -> np.ndarray:

@@ -151,8 +151,8 @@ def test_a_table_of_ids_will_do_and_may_bring_attributes(asked, tmp_path):
 @pytest.mark.parametrize(
     ("header", "lines", "message"),
     [
-        ("id,label", ["7,01"], r"row 2: the id '7' may be what a spreadsheet made of '007'"),
-        ("id,label", ["1.00E+05,01"], r"row 2: .* made of '1e5'"),
+        ("id,label", ["7,01"], r"row 2: the id '7' could also stand for '007'"),
+        ("id,label", ["1.00E+05,01"], r"row 2: .* stand for '1e5'"),
         ("id,label", ["nobody,01"], r"row 2: .* no row with the id 'nobody'"),
         ("id,label", ["r599,01"], r"row 2: 'r599' is a test row"),
         ("id,label", ["3-4,=Cot"], r"row 2: Unknown label '=Cot'. Did you mean =Cat"),

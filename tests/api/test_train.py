@@ -103,7 +103,7 @@ def test_rows_that_trained_the_backbone_stay_out_of_the_pool_and_the_test(pictur
     held_out = cache.about.rows.ids[Partition.from_roles(cache.about.roles).held_out]
     assert set(held_out) == {f"{row}.png" for row in range(48, 72)}
     manifest.write_text("\n".join([header, lines[0].replace("train", "test"), *lines[1:]]))
-    with pytest.raises(EmbedkitError, match="row 2: this test input trained"):
+    with pytest.raises(EmbedkitError, match="row 2: this test input was used to train"):
         embedkit.extract(manifest, picture_run, tmp_path / "x.h5")
 
 

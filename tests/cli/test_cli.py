@@ -122,7 +122,10 @@ def test_with_no_attribute_it_reports_by_class_and_says_so(imported, cli):
 
 @pytest.mark.parametrize(
     ("split", "words"),
-    [("test", "Not scored, for want of test rows: [c0, cue=yes]"), ("val", "has no row of [c0, cue=yes]")],
+    [
+        ("test", "Not scored, because they have no test rows: [c0, cue=yes]"),
+        ("val", "has no row of [c0, cue=yes]"),
+    ],
 )
 def test_a_group_missing_from_a_split_is_named(split, words, imported, cli):
     imported(lambda lines: [[*line[:2], "train"] if line == ["c0", "yes", split] else line for line in lines])

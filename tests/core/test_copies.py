@@ -15,7 +15,7 @@ from embedkit.core.copies import find_clusters
 from embedkit.core.groups import by_class
 from embedkit.core.metrics import score
 from embedkit.core.splits import SCHEMES, make_partition
-from embedkit.selection.bootstrap import best_gain
+from embedkit.selection.bootstrap import best_alternative
 from embedkit.selection.cross_validation import CrossValidation
 from embedkit.solvers.ridge import Components
 from tests import makers
@@ -142,8 +142,8 @@ def test_copies_do_not_narrow_an_interval():
     rng = np.random.default_rng(0)
     correct, labels, rows = rng.random((2, 80)) < [[0.6], [0.8]], np.arange(80) % 2, np.arange(80).repeat(6)
     once, copied = by_class(labels, ("a", "b")), by_class(labels[rows], ("a", "b"), rows)
-    expected = best_gain(correct, once, rng)[1].interval
-    assert best_gain(correct[:, rows], copied, rng)[1].interval == pytest.approx(expected, abs=0.03)
+    expected = best_alternative(correct, once, rng)[1].interval
+    assert best_alternative(correct[:, rows], copied, rng)[1].interval == pytest.approx(expected, abs=0.03)
     assert score(correct[0, rows], copied).groups[0].interval == pytest.approx(
         score(correct[0], once).groups[0].interval
     )

@@ -184,7 +184,7 @@ def test_the_next_run_builds_on_a_sound_part_only(left, starts, part, fetch, ser
 
 def test_a_wrong_checksum_is_never_kept(fetch, server, tmp_path, caplog):
     server.files |= {"/0": b"<html>Try later</html>", "/1": CONTENT + b"more"}
-    with pytest.raises(EmbedkitError, match="another checksum"):
+    with pytest.raises(EmbedkitError, match="fails its checksum"):
         fetch()
     assert not list(tmp_path.glob("*file*"))
     server.files["/1"] = b"mirrored"

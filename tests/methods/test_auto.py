@@ -17,7 +17,7 @@ from embedkit.core.groups import crossed
 from embedkit.core.rows import Categorical
 from embedkit.core.task import Features, NotApplicable
 from embedkit.methods import auto
-from embedkit.methods.auto import stacking as blend
+from embedkit.methods.auto import stacking
 from embedkit.solvers.ridge import Components
 from tests.makers import shortcut_features
 from tests.methods.test_baselines import minority, run, without_attributes
@@ -60,13 +60,13 @@ def test_a_cut_rank_keeps_nearly_what_the_best_axes_would():
     assert energies.sum() > 0.98 * (np.linalg.svd(values, compute_uv=False)[:20] ** 2).sum()
 
 
-def test_the_blend_reaches_the_minimum_that_torch_finds():
+def test_the_stacking_reaches_the_minimum_that_torch_finds():
     rng = np.random.default_rng(0)
     labels, values = rng.integers(3, size=200), rng.integers(2, size=(2, 200))
     inputs = rng.normal(size=(200, 5)) + np.eye(3, 5)[labels] * (1 + values[:1].T)
     groups = crossed(labels, values, 3)
     members = torch.tensor((groups.members[:, None] == np.arange(12)[:, None]).any(axis=0)).double()
-    shares = members.sum(1) / (members.sum(1) + blend.HALF_TRUST)
+    shares = members.sum(1) / (members.sum(1) + stacking.HALF_TRUST)
     scaled = torch.tensor((inputs - inputs.mean(0)) / (inputs - inputs.mean(0)).std())
     factor, free, bias = parts = [
         torch.zeros(s, dtype=torch.double, requires_grad=True) for s in (1, (3, 5), 3)
@@ -78,12 +78,12 @@ def test_the_blend_reaches_the_minimum_that_torch_finds():
         logits = factor * scaled[:, :3] + scaled @ free.T + bias
         losses = members @ cross_entropy(logits, torch.tensor(labels), reduction="none") / members.sum(1)
         value = torch.logsumexp(10 * losses + (shares / shares.sum()).log(), 0) / 10
-        value = value + blend.PENALTY / 2 * (factor.square().sum() + free.square().sum())
+        value = value + stacking.PENALTY / 2 * (factor.square().sum() + free.square().sum())
         value.backward()
         return value.detach()
 
     optimizer.step(objective)
-    found = blend.fit_stacking(inputs, labels, 3, groups, sharpness=10)
+    found = stacking.fit_stacking(inputs, labels, 3, groups, sharpness=10)
     assert found.loss == pytest.approx(float(objective()), abs=1e-3)
     expected = (factor * scaled[:, :3] + scaled @ free.T + bias).softmax(1).detach()
     np.testing.assert_allclose(torch.tensor(found.head.logits(inputs)).softmax(1), expected, atol=0.02)
@@ -133,14 +133,14 @@ def test_labels_that_show_no_minority_are_set_aside():
     assert result.settings["groups"] == "inferred" and "show no minority" in result.notes[0]
 
 
-def test_rows_that_trained_the_backbone_do_not_fit_the_blend(monkeypatch):
+def test_rows_that_trained_the_backbone_do_not_fit_the_stacking(monkeypatch):
     features, fitted = shortcut_features(1500, 32), []
     trained, labels = features.rows.splits == 0, features.rows.labels.codes
     features.values[trained, 5] += 6 * labels[trained] - 3  # learnt by heart
 
     def spy(inputs, classes, *rest):
         fitted.append(classes)
-        return blend.fit_stacking(inputs, classes, *rest)
+        return stacking.fit_stacking(inputs, classes, *rest)
 
     monkeypatch.setattr(auto, "fit_stacking", spy)
     assert worst(features) > 0.88
@@ -184,7 +184,7 @@ def test_reads_a_bounded_sample_that_keeps_the_minority(monkeypatch):
             read.update(rows[rows < 1500])
             return features.values[rows]
 
-    monkeypatch.setattr(auto, "MOST_ROWS", 200)
+    monkeypatch.setattr("embedkit.discovery.sample.MOST_ROWS", 200)
     run("auto", replace(features, values=Watched()))
     assert len(read) == 400 and read >= set(np.flatnonzero(minority(features)[:1500]))
 

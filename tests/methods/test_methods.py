@@ -194,7 +194,7 @@ def test_a_pool_smaller_than_n_is_taken_whole():
 
 
 def test_a_pick_that_lacks_a_class_is_fitted_and_noted():
-    assert "the chosen pick has no row of" in run("self-misclassified", shortcut_features(), sizes=1).notes[0]
+    assert "the selection has no row of" in run("self-misclassified", shortcut_features(), sizes=1).notes[0]
 
 
 def test_misclassification_self_picks_even_when_nothing_is_misclassified():

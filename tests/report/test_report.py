@@ -57,7 +57,7 @@ def test_inferred_minorities_are_shown_by_class_and_marked(tmp_path):
     page = embedkit.write_report(embedkit.probe(cache, guess), tmp_path / "report.html")
     assert page.read_text().count("<mark>inferred</mark>") == 2
     labels = cache.about.rows.labels.codes
-    for shown in shown_rows(page)[1:]:
+    for shown in shown_rows(page)[:2]:
         guessed = [row for row in range(9, -1, -1) if labels[row] == labels[shown[0]]]
         assert shown[: len(guessed)] == guessed and len(set(labels[shown])) == 1 and max(shown) < 400
 

@@ -15,8 +15,7 @@ from embedkit import EmbedkitError, Fit, Head, Method
 from embedkit.catalog.methods import find_method
 from embedkit.core.groups import by_class
 from embedkit.core.rows import Categorical
-from embedkit.selection import bootstrap as gain
-from embedkit.selection.bootstrap import best_gain
+from embedkit.selection.bootstrap import best_alternative
 from embedkit.selection.cross_validation import Predictions
 from tests.loop import cache_of, world
 from tests.makers import shortcut_features
@@ -43,7 +42,7 @@ def one_group(size):
     ],
 )
 def test_the_interval_covers_and_no_gain_is_seldom_called_one(name, monkeypatch):
-    monkeypatch.setattr(gain, "DRAWS", 300)
+    monkeypatch.setattr("embedkit.selection.bootstrap.DRAWS", 300)
     covered, called = simulate(WORLDS[name], 250)
     assert 0.93 <= covered < 1
     assert called <= 0.05 if name.startswith("no gain") else called > 0.7
@@ -66,7 +65,7 @@ def test_one_group_and_one_challenger_give_the_paired_bootstrap():
     rng = np.random.default_rng(0)
     before = rng.random(1000) < 0.6
     after = np.where(rng.random(1000) < 0.2, rng.random(1000) < 0.9, before)
-    _, change = best_gain(np.array([before, after]), one_group(1000), rng)
+    _, change = best_alternative(np.array([before, after]), one_group(1000), rng)
     expected = bootstrap([1.0 * after - before], np.mean, n_resamples=2000, rng=rng).confidence_interval
     assert change.interval == pytest.approx(tuple(expected), abs=0.003)
 
@@ -75,16 +74,16 @@ def test_one_group_and_one_challenger_give_the_paired_bootstrap():
 def test_the_interval_holds_its_estimate_and_a_copy_is_no_gain(seed, size, heads, share):
     rng = np.random.default_rng(seed)
     groups, correct = by_class(rng.integers(3, size=size), tuple("abc")), rng.random((heads, size)) < share
-    _, change = best_gain(correct, groups, rng)
+    _, change = best_alternative(correct, groups, rng)
     assert -1 <= change.interval[0] <= change.difference <= change.interval[1] <= 1
-    assert not best_gain(correct[[0, 0]], groups, rng)[1].reliable
+    assert not best_alternative(correct[[0, 0]], groups, rng)[1].reliable
 
 
 @pytest.mark.parametrize(("hits", "winner"), [(78, 2), (70, 1)])
 def test_a_preferred_method_wins_only_a_near_tie(hits, winner):
     correct = np.arange(100) < np.array([[40], [80], [hits]])
     preferred = np.array([False, False, True])
-    assert best_gain(correct, one_group(100), np.random.default_rng(0), preferred)[0] == winner
+    assert best_alternative(correct, one_group(100), np.random.default_rng(0), preferred)[0] == winner
 
 
 def test_calibration_error_by_hand():
@@ -150,11 +149,11 @@ def test_the_current_head_is_judged_though_it_is_not_asked_for(tmp_path):
     ]
 
 
-def test_without_attributes_on_val_the_verdict_says_what_it_cannot_see(cli, tmp_path):
-    features = shortcut_features()
+def test_without_attributes_on_val_the_verdict_says_that_its_groups_are_inferred(cli, tmp_path):
+    features = shortcut_features(1500)
     features = replace(features, rows=features.rows.hide_attributes(features.rows.in_split("val")))
     printed = cli("probe", cache_of(tmp_path / "a.h5", features).path, "-m", "erm,retrain", "--seeds", 1)[1]
-    assert "worst-class accuracy" in printed and "hidden minority" in printed
+    assert "worst-inferred-group accuracy" in printed and "are not labels" in printed
 
 
 def test_an_unlabelled_val_gives_a_note_and_no_recommendation(tmp_path):

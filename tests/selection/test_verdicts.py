@@ -20,7 +20,7 @@ from embedkit.core.groups import by_class
 from embedkit.core.head import softmax
 from embedkit.core.rows import Categorical
 from embedkit.core.splits import make_partition
-from embedkit.selection.bootstrap import best_gain
+from embedkit.selection.bootstrap import best_alternative
 from embedkit.solvers import logistic
 from tests import makers
 from tests.loop import cache_of
@@ -82,7 +82,9 @@ def test_on_noise_the_verdict_is_that_nothing_beats_guessing(cli, tmp_path):
 def test_a_preferred_method_that_is_behind_the_current_head_hides_no_other():
     correct, preferred = np.arange(100) < np.array([[79], [81], [78]]), np.array([False, False, True])
     assert (
-        best_gain(correct, by_class(np.zeros(100, int), ("all",)), np.random.default_rng(0), preferred)[0]
+        best_alternative(
+            correct, by_class(np.zeros(100, int), ("all",)), np.random.default_rng(0), preferred
+        )[0]
         == 1
     )
 
@@ -194,7 +196,7 @@ def test_an_export_is_not_judged_on_the_rows_that_fitted_it(data, tiny_resnet, t
     results = embedkit.probe(embedkit.extract(data, folder, tmp_path / "y.h5"), ["erm", "auto"], seeds=[1])
     assert results.recommendation.rows == 12 and results.caveats[0].startswith("12 of 24 val rows")
     data.write_text(data.read_text().replace(",val", ",test"))
-    with pytest.raises(EmbedkitError, match="this test input trained"):
+    with pytest.raises(EmbedkitError, match="this test input was used to train"):
         embedkit.extract(data, folder, tmp_path / "y.h5")
 
 

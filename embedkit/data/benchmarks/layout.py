@@ -104,4 +104,4 @@ def extra_columns(copy: BenchmarkFolder, table: Table) -> dict[str, list[str]]:
     Raises:
         EmbedkitError: If one is missing.
     """
-    return {name: table.require(name, "Correct --attribute.") for name in copy.extra}
+    return {name: table.require(name, "Correct --attribute or --subject.") for name in copy.extra}

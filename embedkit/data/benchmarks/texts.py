@@ -83,7 +83,9 @@ def _read_columns(path: Path, shares: Sequence[str], encoding: str) -> tuple[lis
         for name in types:
             top.require(
                 name,
-                OFFICIAL_FILE if name in (TEXT, SPLIT, TOXICITY, *IDENTITIES) else "Correct --attribute.",
+                OFFICIAL_FILE
+                if name in (TEXT, SPLIT, TOXICITY, *IDENTITIES)
+                else "Correct --attribute or --subject.",
             )
         # Arrow's text columns hold no nulls by default, so a comment that is empty or reads "NA" is kept.
         batches = csv.open_csv(
