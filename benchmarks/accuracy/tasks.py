@@ -85,6 +85,7 @@ TINTED = Drawn("tinted", "fashion", ("t-shirt", "pullover", "coat", "shirt"), "t
 SCENES = Drawn("scenes", "fashion", ("t-shirt", "dress", "pullover", "coat"), "backdrop", 900)
 SIZED = Drawn("sized", "fashion", ("coat", "shirt"), "size", 1500)
 SHOES = Drawn("shoes", "fashion", ("sandal", "sneaker", "boot"), "tilt", 900)
+BAGS = Drawn("bags", "fashion", ("trouser", "dress", "bag"), "tint", 900)
 GRAINY = Drawn("grainy", "fashion", ("t-shirt", "shirt"), "grain", 1800)
 DIGITS = Drawn("digits", "digits", tuple("0123456789"), "backdrop", 174)
 TINTED_SIZED = Drawn("tinted-sized", "fashion", ("pullover", "coat"), "tint*size", 900)
@@ -115,9 +116,9 @@ def _noisy(classes: Names, values: Names, train: int, val: int, test: int) -> Cu
 PACS_18, PACS_50 = Source("pacs-r18", PACS, R18), Source("pacs-r50", PACS, R50)
 PACS_ERM = Source("pacs-erm1", PACS, R18, epochs=10, image_size=128)
 MNLI_ERM = Source("mnli-erm", MNLI, MINILM, epochs=3)
-TINTED_18, SCENES_18, SIZED_18, SHOES_18, GRAINY_18, DIGITS_18 = (
+TINTED_18, SCENES_18, SIZED_18, SHOES_18, BAGS_18, GRAINY_18, DIGITS_18 = (
     Source(f"{data.name}-r18", data, R18, image_size=64)
-    for data in (TINTED, SCENES, SIZED, SHOES, GRAINY, DIGITS)
+    for data in (TINTED, SCENES, SIZED, SHOES, BAGS, GRAINY, DIGITS)
 )
 SCENES_ERM = Source("scenes-erm", SCENES, R18, 3, 64, SCENES_CUT)
 GRAINY_ERM = Source("grainy-erm", GRAINY, R18, 3, 64, GRAINY_CUT)
@@ -169,11 +170,17 @@ _TUNING = (
     ("pacs-pair-noisy", PACS_50, _noisy(("dog", "giraffe"), STYLES, 70, 30, 50)),
     ("tinted-noisy", TINTED_18, _noisy(TINTED.classes, TINTS, 200, 60, 300)),
     ("scenes-noisy", SCENES_18, _noisy(("dress", "pullover"), BACKDROPS, 400, 150, 300)),
+    ("shoes", SHOES_18, Cut(SHOES.classes, TILTS, (400, 12), (200, 10), 300)),
+    ("shoes-no-cue", SHOES_18, Cut(SHOES.classes, TILTS, (250, 250), (80, 80), 300)),
+    (
+        "shoes-subclass",
+        SHOES_18,
+        Cut(("sneaker+boot", "sandal"), PARTS, ((900, 40), (900, 0)), ((400, 20), (400, 0)), 400, True),
+    ),
+    ("shoes-noisy", SHOES_18, _noisy(SHOES.classes, TILTS, 250, 80, 300)),
 )
 _SET_ASIDE = (
     ("pacs-mixed", PACS_50, Cut(("dog+giraffe", "elephant+horse"), STYLES, (220, 11), (120, 8), 150)),
-    ("shoes", SHOES_18, Cut(SHOES.classes, TILTS, (400, 12), (200, 10), 300)),
-    ("shoes-no-cue", SHOES_18, Cut(SHOES.classes, TILTS, (250, 250), (80, 80), 300)),
     ("grainy-large", GRAINY_18, Cut(GRAINY.classes, GRAINS, (1100, 55), (250, 250), 400)),
     ("grainy-tuned-skewed", GRAINY_ERM, GRAINY_CUT),
     ("digits-parity", DIGITS_18, Cut(("0+2+4+6+8", "1+3+5+7+9"), BACKDROPS, (330, 17), (170, 10), 170)),
@@ -190,13 +197,16 @@ _SET_ASIDE = (
         Cut(DIGITS_CUT.classes, BACKDROPS, ((220, 220), (18, 330)), ((100, 100), (9, 160)), 120),
     ),
     ("tilted-and-grainy", *_two_cues(TILTED_GRAINY, TILTS[::2], GRAINS)),
-    (
-        "shoes-subclass",
-        SHOES_18,
-        Cut(("sneaker+boot", "sandal"), PARTS, ((900, 40), (900, 0)), ((400, 20), (400, 0)), 400, True),
-    ),
-    ("shoes-noisy", SHOES_18, _noisy(SHOES.classes, TILTS, 250, 80, 300)),
     ("digits-noisy", DIGITS_18, _noisy(("0+1+2", "3+4+5"), BACKDROPS, 130, 60, 70)),
+    ("bags", BAGS_18, Cut(BAGS.classes, TINTS, (400, 12), (200, 10), 300)),
+    ("bags-no-cue", BAGS_18, Cut(BAGS.classes, TINTS, (250, 250), (80, 80), 300)),
+    ("bags-noisy", BAGS_18, _noisy(BAGS.classes, TINTS, 250, 80, 300)),
+    (
+        "bags-subclass",
+        BAGS_18,
+        Cut(("bag+trouser", "dress"), PARTS, ((900, 40), (900, 0)), ((400, 20), (400, 0)), 400, True),
+    ),
+    ("pacs-animals-noisy", PACS_18, _noisy(("elephant", "giraffe", "horse"), STYLES, 60, 30, 40)),
     ("waterbirds", Source("waterbirds-r50", WATERBIRDS, R50), None),
 )
 TASKS = (*(AccuracyTask(*task) for task in _TUNING), *(AccuracyTask(*task, True) for task in _SET_ASIDE))

@@ -22,6 +22,7 @@ SECTIONS = {
         scale.reruns,
         scale.methods,
         scale.usual,
+        scale.discovery,
         scale.growth,
     )
 }

@@ -82,9 +82,12 @@ def bert(bench: Bench) -> str:
     return str(folder)
 
 
-def cache(bench: Bench, sizes: tuple[int, int, int], width: int, classes: int = 2) -> Path:
+def cache(bench: Bench, sizes: tuple[int, int, int], width: int, classes: int = 2, cue: bool = True) -> Path:
     """A cache with a head and early logits. Its features are non-negative and correlated, like a ResNet's."""
-    path, count = bench.work / f"cache-{sum(sizes)}-{width}-{classes}.h5", sum(sizes)
+    path, count = (
+        bench.work / f"cache-{sum(sizes)}-{width}-{classes}{'' if cue else '-no-cue'}.h5",
+        sum(sizes),
+    )
     if path.exists():
         return path
     rng = np.random.default_rng(0)
@@ -119,7 +122,7 @@ def cache(bench: Bench, sizes: tuple[int, int, int], width: int, classes: int = 
     rows = Rows(
         ids,
         Categorical(tuple(map(str, range(classes))), labels),
-        {"cue": Categorical(("0", "1"), cues)},
+        {"cue": Categorical(("0", "1"), cues)} if cue else {},
         splits,
     )
     return write_cache(

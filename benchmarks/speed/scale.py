@@ -60,6 +60,26 @@ def usual(bench: Bench) -> None:
         )
 
 
+def discovery(bench: Bench) -> None:
+    heading(
+        "Seconds with no attribute labels",
+        "Size",
+        "Slices",
+        "`discover` call",
+        "`discover` command",
+        "`probe` command",
+    )
+    for size in ("Waterbirds", "Waterbirds, 100 classes", "CelebA"):
+        cache = inputs.cache(bench, *CACHES[size], cue=False)
+        row(
+            size,
+            len(embedkit.discover(cache).slices),
+            seconds(partial(embedkit.discover, cache)),
+            command("discover", cache).seconds,
+            command("probe", cache, "-o", bench.work / "results").seconds,
+        )
+
+
 def _from_disk(bench: Bench, cache: Path, name: str) -> Cost:
     evict(cache)
     return probe_command(bench, cache, name)

@@ -1,6 +1,7 @@
 """The search for a cache's slices, with its data's columns and texts, for `discover`, `annotate` and `report`."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from embedkit.discovery.flags import Flags
 from embedkit.discovery.sample import Sample
 from embedkit.discovery.slices import MeasuredPart, Part, explanations, find_slices
 from embedkit.errors import EmbedkitError
+from embedkit.inputs.base import Example
 from embedkit.progress import log
 from embedkit.selection.evaluation import correct
 from embedkit.selection.inferred_groups import search_task
@@ -97,12 +99,9 @@ class SliceSearch:
             log.warning("Only the features are searched. %s", error)
             self.manifest = None
         texts: dict[str, list[str]] = {}
-        if (
-            self.manifest
-            and (kind := self.manifest.require_inputs()).preview("", self.manifest.inputs[0]).texts
-        ):
+        if self.manifest and (parts := len(_first_example(self.manifest).texts)):
             examples = find_examples(cache, self.manifest, rows)
-            for place, name in enumerate(kind.columns[: len(self.manifest.inputs[0])]):
+            for place, name in enumerate(self.manifest.require_inputs().columns[:parts]):
                 texts[name] = [examples[row].texts[place] if row in examples else "" for row in rows.tolist()]
         return Flags.of(len(known), rows, columns, texts)
 
@@ -131,16 +130,12 @@ class SliceSearch:
 
     def picture_contrasts(self) -> list[tuple[list[str], list[str]]]:
         """For each of the worst slices, the files of its clearest pictures and of others of its class."""
-        if (
-            not (manifest := self.manifest)
-            or not manifest.require_inputs().preview("", manifest.inputs[0]).path
-        ):
+        if not (manifest := self.manifest) or not _first_example(manifest).path:
             return []
 
         def paths(rows: np.ndarray) -> list[str]:
-            return [
-                str(example.path) for example in find_examples(self.source.cache, manifest, rows).values()
-            ]
+            examples = find_examples(self.source.cache, manifest, rows).values()
+            return [example.path for example in examples if example.path and Path(example.path).is_file()]
 
         contrasts = []
         for found in self.slices[:NAMED_SLICES]:
@@ -156,3 +151,7 @@ def _definition(part: Part) -> str | None:
     if part.flag and part.flag.word:
         return f'{part.flag.name} {"lacks" if part.lacking else "contains"} "{part.flag.word}"'
     return part.flag.name if part.flag else None
+
+
+def _first_example(manifest: Manifest) -> Example:
+    return manifest.require_inputs().preview("", manifest.inputs[0])

@@ -18,6 +18,7 @@ from embedkit.solvers.ridge import one_hot
 MOST_VALUES = 32  # of one attribute; the rarer ones are merged
 # The share of rows on which two attributes must agree to count as one, overall and among the minority.
 AGREEMENT, MINORITY_AGREEMENT = 0.8, 0.5
+FEWEST_UNEXPLAINED = 5  # labelled minority rows; an attribute cannot be completed from fewer
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +110,7 @@ def attributes_of(task: Task, sample: Sample) -> Attributes:
 
 
 def _is_among(labels: np.ndarray, values: np.ndarray, found: list[np.ndarray]) -> bool:
-    """Whether the attributes that were found predict the known values of a labelled one."""
+    """Whether the known values of a labelled attribute add too little to the attributes that were found."""
     if not found:
         return False
     known = values != MISSING
@@ -117,6 +118,8 @@ def _is_among(labels: np.ndarray, values: np.ndarray, found: list[np.ndarray]) -
     labels, values = labels[known], values[known]
     right = _most_common(cells, values, cells.max() + 1)[cells] == values
     unusual = values != _most_common(labels, values, labels.max() + 1)[labels]
+    if np.sum(unusual & ~right) < FEWEST_UNEXPLAINED:
+        return True
     return right.mean() >= AGREEMENT and right[unusual].mean() >= MINORITY_AGREEMENT
 
 

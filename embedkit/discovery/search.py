@@ -43,11 +43,13 @@ class Candidate:
     Attributes:
         log_odds: Of each row's having it, given the row's features and class.
         evidence: The part of the log-odds that depends on the features alone, in arbitrary units.
+        scores: Each row's out-of-fold ridge score for it.
         separation: The distance between the rows with and without it, in standard deviations.
     """
 
     log_odds: np.ndarray
     evidence: np.ndarray
+    scores: np.ndarray
     separation: float
 
     @property
@@ -143,8 +145,8 @@ def refine(
     )
     basis = np.linalg.qr(known - group_means(strata, known)[strata])[0]
     for round_ in range(ROUNDS):
-        own = ridge.fit(beliefs)[1]
-        own -= group_means(strata, own)[strata]
+        scores = ridge.fit(beliefs)[1]
+        own = scores - group_means(strata, scores)[strata]
         own -= basis @ (basis.T @ own)
         own /= np.linalg.norm(own, axis=0) + 1e-12
         # In the orthonormal columns of `basis` and `own`, the linear discriminant has a closed form.
@@ -160,7 +162,7 @@ def refine(
             reached = _logit(group_means(strata, _expit(log_odds[:, held])).clip(1e-5, 1 - 1e-5))
             log_odds[:, held] += (priors[:, held] - reached).clip(-3, 3)[strata]
         beliefs = _expit(log_odds)
-    return list(map(Candidate, log_odds.T, evidence.T, np.sqrt(precision * explained).tolist()))
+    return list(map(Candidate, log_odds.T, evidence.T, scores.T, np.sqrt(precision * explained).tolist()))
 
 
 def _expit(log_odds: np.ndarray) -> np.ndarray:

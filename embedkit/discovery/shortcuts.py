@@ -41,11 +41,12 @@ class _Thresholds:
         separation: The least `Candidate.separation`.
         class_auc: The least of the minority's.
         shift: The least of the minority's.
-        two_sided: Whether each value of the attribute must have a minority with that shift.
+        two_sided: Whether each value of the attribute must have a minority with that class AUC, shift and depth.
         error_ratio: The least of the minority's.
         error_share: The least of both minorities together.
         rows: The fewest in the minority.
-        largest_share: The most of either minority.
+        shares: The least of the minority's, and the most of either minority's.
+        depth: The least of the minority's.
         largest_class_auc: The most of the minority's.
     """
 
@@ -56,20 +57,24 @@ class _Thresholds:
     error_ratio: float = 0.0
     error_share: float = 0.0
     rows: int = FEWEST_ROWS
-    largest_share: float = 0.15
+    shares: tuple[float, float] = (0, 0.15)
+    depth: float = 0.0
     largest_class_auc: float = 1.0
 
 
 THRESHOLDS = (
     _Thresholds(5.8, 0.74, shift=1.0, error_ratio=2.5),
-    _Thresholds(5.6, 0.90, shift=0.4, two_sided=True, largest_share=RARE_SHARE),
-    _Thresholds(4.7, 0.87, shift=1.5),
+    _Thresholds(5.6, 0.90, shift=0.4, two_sided=True, shares=(0, RARE_SHARE)),
     _Thresholds(5.3, 0.80, shift=1.5),
-    _Thresholds(4.7, 0.85, shift=0.6, error_ratio=3.3, largest_share=0.1),
-    _Thresholds(4.3, 0.85, shift=2.5, two_sided=True),
-    _Thresholds(4.0, 0.70, shift=1.0, two_sided=True, error_share=0.35),
+    _Thresholds(4.7, 0.87, shift=1.5, shares=(0.015, 0.15)),
+    _Thresholds(4.7, 0.85, shift=0.6, error_ratio=3.3, shares=(0.015, 0.1)),
+    _Thresholds(4.5, 0.73, shift=1.0, two_sided=True, error_share=0.35),
+    _Thresholds(4.3, 0.78, shift=2.5, two_sided=True, depth=0.8),
+    _Thresholds(4.0, 0.85, shift=1.0, two_sided=True, error_share=0.35, depth=0.83),
     # In Gaussian noise the search reaches a separation of about 3, but there the class is as easy as the attribute.
-    _Thresholds(3.0, 0.72, 2.0, True, error_share=0.2, rows=30, largest_share=0.06, largest_class_auc=0.85),
+    _Thresholds(
+        3.0, 0.7, 2.0, True, error_share=0.2, depth=0.95, rows=30, shares=(0, 0.06), largest_class_auc=0.85
+    ),
 )
 SUBCLASS_SEPARATION, SUBCLASS_SPREAD, SUBCLASS_ERROR_RATIO = 5.3, 0.1, 3.3
 MOST_VALUES, JOINT_SEPARATION, JOINT_CLASS_AUC = 32, 5.0, 0.7
@@ -89,6 +94,7 @@ class _Minority:
         error_share: Their share of all errors.
         error_ratio: Their error rate, less one error, over that of the rest of their classes.
         class_auc: How well they can be told from other classes' rows with that value. None if there are none.
+        depth: How strongly they have that value, where 1 is as strongly as those rows. Hard rows lie in between.
         spread: The value's share in the class with the second most of it, relative to the first.
     """
 
@@ -99,6 +105,7 @@ class _Minority:
     error_share: float
     error_ratio: float
     class_auc: float | None
+    depth: float
     spread: float
 
 
@@ -265,6 +272,7 @@ class _Tester:
                 int(np.sum(margins[rows] < 0)) / max(int(np.sum(margins < 0)), 1),
                 (np.sum(margins[rows] < 0) - 1) / len(rows) / max(np.mean(margins[rest] < 0), 1e-3),
                 self._class_auc(rows, np.flatnonzero(having & ~rare), candidate.evidence),
+                _depth(candidate.scores, rows, having & ~rare, ~having & rare),
                 second / max(first, 1e-9),
             )
 
@@ -280,6 +288,13 @@ class _Tester:
         return float(((scores - np.outer(evidence[others], slopes))[:, places] < own).mean())
 
 
+def _depth(scores: np.ndarray, rows: np.ndarray, with_value: np.ndarray, without: np.ndarray) -> float:
+    if not with_value.any():
+        return 0
+    base = scores[without].mean()
+    return float((scores[rows].mean() - base) / (scores[with_value].mean() - base + 1e-12))
+
+
 def _passes(minorities: list[_Minority], separation: float) -> bool:
     """Whether an attribute, with its one or two minorities, meets any of the thresholds."""
     failing = [m for m in minorities if len(m.rows) >= FEWEST_ROWS and m.drop >= LEAST_DROP]
@@ -288,14 +303,22 @@ def _passes(minorities: list[_Minority], separation: float) -> bool:
         for m in failing
     ):
         return True
-    shared = [m for m in minorities if m.class_auc is not None]
+
+    def meets(minority: _Minority, least: _Thresholds) -> bool:
+        return (
+            (minority.class_auc or 0) >= least.class_auc
+            and minority.shift >= least.shift
+            and minority.depth >= least.depth
+        )
+
     return any(
         separation >= least.separation
-        and max(m.share for m in minorities) <= least.largest_share
-        and sum(m.error_share for m in minorities) >= least.error_share
-        and (not least.two_sided or sum(m.shift >= least.shift for m in shared) == 2)
-        and least.class_auc <= (minority.class_auc or 0) <= least.largest_class_auc
-        and minority.shift >= least.shift
+        and meets(minority, least)
+        and (not least.two_sided or sum(meets(own, least) for own in minorities) == 2)
+        and least.shares[0] <= minority.share
+        and max(own.share for own in minorities) <= least.shares[1]
+        and sum(own.error_share for own in minorities) >= least.error_share
+        and (minority.class_auc or 0) <= least.largest_class_auc
         and minority.error_ratio >= least.error_ratio
         and len(minority.rows) >= least.rows
         for least in THRESHOLDS

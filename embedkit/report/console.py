@@ -215,10 +215,11 @@ def comparison_view(comparison: Comparison) -> RenderableType:
         [name, method, percent([value]), *summary_cells(comparison.results[name].of(method))[:2]]
         for name, (method, value) in comparison.leaders.items()
     )
-    gain = comparison.gain
+    gain, first = comparison.gain, next(iter(comparison.results.values())).recommendation
+    group = "inferred group" if first and first.inferred else "group"
     words = (
         f"Best on val: {comparison.best}. {comparison.challenger} against {next(iter(comparison.results))}: "
-        f"{wording.points(gain.difference)} points in the worst group (95% interval {wording.span(gain)})"
+        f"{wording.points(gain.difference)} points in the worst {group} (95% interval {wording.span(gain)})"
         f"{'' if gain.reliable and comparison.best == comparison.challenger else ', so no reliable gain'}."
     )
     headings = ["cache", "best method", "val\nworst group", "test\nworst group", "test\nmean"]

@@ -229,6 +229,12 @@ class CrossValidation:
         # With no minority to repair, a lead in the worst class is mostly noise, and it would cost mean accuracy.
         has_groups = self.objective.inferred or has_labelled_groups(self.objective.rows)
         ahead = bool(above_chance[winner]) and (gain.difference > 0 if has_groups else gain.reliable)
+        if not (ahead or has_groups) and self.objective.grouped_by:
+            # A few labels make small groups, whose noise must not hide a gain that the classes show.
+            unlabelled = replace(self.features, rows=replace(self.features.rows, attributes={}))
+            by_classes = replace(self, features=unlabelled).recommend(predictions, current, seeds, preferred)
+            if by_classes.reliable:
+                return by_classes
         # Val seldom has a row that goes against several shortcuts at once, where the current head fails most.
         level = favoured & above_chance & level_with_current(correct, groups)
         if self.objective.inferred and not ahead and level[1:].any():
