@@ -1,6 +1,6 @@
 """`annotate`: ask for the few labels that help most."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ from embedkit.core.splits import Partition
 from embedkit.core.task import make_task
 from embedkit.data.manifest import Data, likeness_key, tidy
 from embedkit.data.tables import plain_name, write_csv
-from embedkit.errors import EmbedkitError, require_positive, some
+from embedkit.errors import EmbedkitError, require_choice, require_positive, some
 from embedkit.files import write_text
 from embedkit.inputs.base import Example
 from embedkit.methods.selective import most_useful_first
 from embedkit.progress import log
-from embedkit.report.pages import labelling_page, require_own_page
+from embedkit.report.labelling import Prompt, labelling_page
+from embedkit.report.pages import require_own_page
 from embedkit.selection.stratified import allocate, strata_of
 from embedkit.store.answers import (
     COLUMNS,
@@ -35,7 +36,7 @@ from embedkit.store.answers import (
     stratum_cell,
 )
 from embedkit.store.cache import Cache
-from embedkit.store.sources import find_examples, find_manifest
+from embedkit.store.sources import data_of, find_examples, find_manifest
 
 CLASS_ROWS, ATTRIBUTE_ROWS = 100, 40
 LONGEST_CELL = 30_000  # characters; Excel spills a longer text into the next row
@@ -66,6 +67,7 @@ def annotate(
     attribute: str | None = None,
     values: Sequence[str] = (),
     question: str | None = None,
+    explain: Mapping[str, str] | None = None,
     labels: Any = (),
     encoding: str = "utf-8",
     data: str | Path | Data | None = None,
@@ -80,7 +82,8 @@ def annotate(
         output: The CSV file. The page is written beside it.
         attribute: Ask for this attribute on labelled val rows, instead of for the class of unlabelled ones.
         values: The attribute's possible values. By default those in the cache, or yes and no.
-        question: What the page asks about each row.
+        question: What the page asks about each row. By default, which class or value it has.
+        explain: What a class or value means, shown beside it on the page. On the command line, CLASS=TEXT.
         labels: Answers to an earlier `annotate`. The rows that they list are not asked again.
         encoding: The text encoding of those answers.
         data: The cache's manifest or folder, if it has moved.
@@ -91,11 +94,12 @@ def annotate(
         The ids that were asked about, and the files.
 
     Raises:
-        EmbedkitError: If no row is left to ask about, the inputs have changed, or `output` holds answers.
+        EmbedkitError: If no row is left to ask about, the inputs have changed, `output` holds answers,
+            or `explain` names an unknown class or value.
     """
     require_positive("-n", n)
-    if attribute is None and (values or question):
-        raise EmbedkitError("--values and --question go with --attribute NAME.")
+    if attribute is None and values:
+        raise EmbedkitError("--values goes with --attribute NAME.")
     source = AnsweredCache.open(cache)
     if Path(output).suffix.lower() not in (".csv", ".html"):
         raise EmbedkitError(f"-o must name a CSV file, such as todo.csv, not {str(output)!r}.")
@@ -115,7 +119,7 @@ def annotate(
         rows, strata[column + STRATUM_SUFFIX] = _stratified(
             source, earlier, column, n or ATTRIBUTE_ROWS, seed
         )
-        question = question or f"{column}?"
+    prompt = _prompt(column, choices, question, explain or {})
     ids, examples = known.ids[rows], None if ids_only else _examples(cache, rows, data)
     columns = {
         "key": row_keys(cache, rows),
@@ -125,7 +129,7 @@ def annotate(
         **_inputs(examples),
     }
     header, lines = list(columns), [list(line) for line in zip(*columns.values(), strict=True)]
-    html = examples and labelling_page(examples, choices, header, lines, table.name, column, question)
+    html = examples and labelling_page(examples, prompt, header, lines, table.name, _text_names(cache, data))
     write_csv(table, header, lines, "utf-8-sig")  # the byte order mark tells Excel to read, and save, UTF-8
     if html:
         write_text(page, html)
@@ -148,6 +152,19 @@ def _attribute_choices(rows: Rows, name: str, values: Sequence[str]) -> tuple[st
     if len(set(map(likeness_key, choices))) < max(2, len(choices)):
         raise EmbedkitError(f"--values needs two or more values that differ, not {some(map(repr, choices))}.")
     return name, choices
+
+
+def _prompt(column: str, choices: Sequence[str], question: str | None, explain: Mapping[str, str]) -> Prompt:
+    explanations = {tidy(str(name)): text for name, text in explain.items()}
+    for name in explanations:
+        require_choice(f"{'class' if column == 'label' else 'value'} for --explain", name, choices)
+    return Prompt(column, choices, question, explanations)
+
+
+def _text_names(cache: Cache, moved: str | Path | Data | None) -> list[str]:
+    """What the manifest calls the two texts of a pair."""
+    data = data_of(cache, moved)
+    return [data.column(role) if data else role for role in ("text", "text_pair")]
 
 
 def _stratified(

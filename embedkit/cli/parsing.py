@@ -1,6 +1,7 @@
 """Turning a verb's Python signature and docstring into the arguments and options of its command."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -147,6 +148,8 @@ def _parsed(name: str, value: Any) -> Any:
     """Convert an option from the command line's text to the value that the Python function takes."""
     if name == "settings":
         return dict(map(_setting, value))
+    if name == "explain":
+        return dict(map(_explanation, value))
     if name == "methods":
         return [method for names in value for method in names.split(",")]
     if name not in COMMA_SEPARATED:
@@ -155,6 +158,15 @@ def _parsed(name: str, value: Any) -> Any:
         return [COMMA_SEPARATED[name](part.strip()) for part in value.split(",") if part.strip()]
     except ValueError:
         raise EmbedkitError(f"--{name} takes numbers with commas between them, not {value!r}.") from None
+
+
+def _explanation(text: str) -> tuple[str, str]:
+    """Split at the first `=` that can end a name, as class names such as `<=50K` and `=1` hold one too."""
+    if not (
+        match := re.fullmatch(r"(.*?[^<>])=(.*\S.*)", text, re.DOTALL) or re.fullmatch("(.+?)=(.+)", text)
+    ):
+        raise EmbedkitError(f"--explain takes CLASS=TEXT, not {text!r}.")
+    return match[1].strip(), match[2].strip()
 
 
 def _setting(text: str) -> tuple[str, Any]:

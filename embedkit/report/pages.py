@@ -1,22 +1,16 @@
-"""The labelling page, and what it shares with the report. Each page is one self-contained file."""
+"""What the labelling page and the report share. Each page is one self-contained file."""
 
 import base64
 import io
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from embedkit import __version__
-from embedkit.data.tables import guard
-from embedkit.digests import fingerprint
 from embedkit.errors import EmbedkitError
 from embedkit.files import require_writable
-from embedkit.inputs.base import Example
 
 GENERATOR_TAG = '<meta name="generator" content="embedkit'
 JPEG_QUALITY = 85
-PICTURE_SIDE = 640  # pixels, on the labelling page
-DIGITS = "1234567890"
 
 
 def render(template: str, **values: Any) -> str:
@@ -76,52 +70,3 @@ def require_own_page(path: Path) -> None:
     with path.open("rb") as file:
         if GENERATOR_TAG.encode() not in file.read(1024):
             raise EmbedkitError(f"{path} exists, and is not a page that embedkit wrote. Choose another -o.")
-
-
-def labelling_page(
-    examples: Sequence[Example],
-    classes: Sequence[str],
-    header: Sequence[str],
-    lines: Sequence[Sequence[str]],
-    file_name: str,
-    column: str,
-    question: str | None,
-) -> str:
-    """Return the HTML page for labelling rows. It hides the model's predictions, which would bias the answers.
-
-    Args:
-        examples: The input of each row.
-        classes: The labels to choose from.
-        header: The column names of the CSV that the page saves.
-        lines: That CSV's cells for each row, with the key first and the label empty.
-        file_name: The name under which the browser saves it.
-        column: The one of `header` that takes the answers.
-        question: Shown above each row, if given.
-    """
-    job = {
-        "store": f"embedkit-{fingerprint(classes, [line[0] for line in lines], column)}",
-        "fileName": file_name,
-        "header": header,
-        "labelColumn": header.index(column),
-        "classes": [
-            {"name": name, "cell": guard(name), "key": key}
-            for name, key in zip(classes, _keys(classes), strict=True)
-        ],
-        "rows": [
-            {
-                "id": item.id,
-                "picture": item.path and embedded_picture(item.path, PICTURE_SIDE),
-                "texts": item.texts,
-                "cells": list(map(guard, line)),
-            }
-            for item, line in zip(examples, lines, strict=True)
-        ],
-    }
-    return render("labelling.html", job=job, question=question)
-
-
-def _keys(classes: Sequence[str]) -> Sequence[str | None]:
-    """Each class's keyboard key: its own name if all are digits. With over ten classes, names are typed."""
-    if len(classes) > len(DIGITS):
-        return [None] * len(classes)
-    return classes if set(classes) <= set(DIGITS) else DIGITS[: len(classes)]

@@ -26,7 +26,7 @@ FLAGS = {
     "extract": "--backbone --checkpoint -o --precision --device --skip-unreadable --classes --early --ray",
     "import": "-o --attribute",
     "probe": "--method --seeds --labels -o --json --fail-under --set",
-    "annotate": "-n -o",
+    "annotate": "-n -o --question --explain",
     "export": "--method -o",
     "predict": "-o",
     "report": "-o",

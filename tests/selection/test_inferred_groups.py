@@ -121,7 +121,7 @@ def test_an_attribute_that_the_cache_lacks_comes_from_the_answers(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"values": ["a", "b"]}, "go with --attribute"),
+        ({"values": ["a", "b"]}, "goes with --attribute"),
         ({"attribute": "Label"}, "cannot be named"),
         ({"attribute": "place", "values": ["Sea", "sea"]}, "values that differ"),
     ],
