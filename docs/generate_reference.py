@@ -27,8 +27,8 @@ from embedkit.papers.gather import Reproduction
 from embedkit.papers.recipes import METRICS, Plot, Row, _File
 from embedkit.report.card import Exported
 from embedkit.selection.bootstrap import Change
-from embedkit.selection.cross_validation import Recommendation
 from embedkit.selection.evaluation import Result
+from embedkit.selection.recommendation import Recommendation
 from embedkit.store.cache import Cache, Description
 from embedkit.store.results import Comparison, Results
 from embedkit.store.run import Run

@@ -14,6 +14,9 @@ Optimizer = Literal["sgd", "adamw"]
 Schedule = Literal["constant", "cosine", "linear"]
 Scheme = Literal["train", "train+held-out", "free-lunch", "free-lunch+held-out"]
 ChooseBy = Literal["auto", "worst-group", "worst-class", "inferred"]
+Metric = Literal["auto", "worst-group", "mean", "balanced", "auroc"]
+
+NO_TARGET, UNLABELLED = "none", "unlabelled"  # values of `Criteria.target`
 
 P = ParamSpec("P")
 C = TypeVar("C")
@@ -226,6 +229,60 @@ class Training(Optimization):
         defaults = {"momentum": 0.9, "decay": 1e-4, "batch_size": 32, "augment": "crop-flip", **for_inputs}
         settled = Training(**defaults | given(self.only(Training)))
         return replace(settled, rate=self.rate or (5e-5 if settled.optimizer == "adamw" else 3e-3))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Criteria(Config):
+    """What a head is judged by.
+
+    Attributes:
+        target: The rows that stand for deployment: COLUMN=VALUE, unlabelled, or none for all rows. By default,
+            the unlabelled rows if they differ from the labelled ones.
+        metric: By default worst-group accuracy, or on val mean accuracy if the target has few labels.
+        min_group_size: A group with fewer rows is shown, but does not decide. By default 10.
+        positive: The class to detect. Each group then gets recall, false-positive rate, precision and AUROC.
+        max_fpr: The highest false-positive rate that any group may have, as in 0.1.
+        min_recall: The lowest recall that any group may have, as in 0.9.
+    """
+
+    target: str = "auto"
+    metric: Metric = "auto"
+    min_group_size: int | None = None
+    positive: str | None = None
+    max_fpr: float | None = None
+    min_recall: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive("--min-group-size", self.min_group_size)
+        if self.max_fpr is not None and self.min_recall is not None:
+            raise EmbedkitError("One threshold cannot set both --max-fpr and --min-recall. Give one of them.")
+        for flag, rate in (("--max-fpr", self.max_fpr), ("--min-recall", self.min_recall)):
+            if rate is not None and not 0 < rate < 1:
+                raise EmbedkitError(f"{flag} takes a fraction between 0 and 1, as in 0.1, not {rate:g}.")
+            if rate is not None and self.positive is None:
+                raise EmbedkitError(f"{flag} needs the class to detect. Name it with --positive.")
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether a rate is limited, so that each head needs a threshold."""
+        return self.max_fpr is not None or self.min_recall is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Goal(Criteria):
+    """What a repair should achieve, and what it may cost.
+
+    Attributes:
+        max_cost: The most points of accuracy that may be lost on data like train, as in 2.
+    """
+
+    max_cost: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_cost is not None and not 0 <= self.max_cost <= 100:
+            raise EmbedkitError(f"--max-cost takes points from 0 to 100, as in 2, not {self.max_cost:g}.")
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

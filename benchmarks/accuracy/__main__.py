@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.accuracy.discovery import discovery_table
+from benchmarks.accuracy.field import field_table
+from benchmarks.accuracy.limits import limits_table
 from benchmarks.accuracy.measure import COLUMNS, SHIPPED, Scores, measure
 from benchmarks.accuracy.sources import Folders
 from benchmarks.accuracy.speed import speed_table
@@ -52,6 +54,8 @@ def _arguments() -> argparse.Namespace:
     add("--waterbirds", type=Path, metavar="DIR", help="holds metadata.csv of Waterbirds and its pictures")
     add("--tuning-only", action="store_true", help="leave out the tasks set aside; use this while developing")
     add("--discovery", action="store_true", help="measure `discover` and `annotate --attribute` instead")
+    add("--field", action="store_true", help="measure repairs from 60 answers on rows from the field instead")
+    add("--limits", action="store_true", help="measure --max-fpr and --max-cost instead")
     add("--speed", action="store_true", help="time auto against dfr instead")
     return parser.parse_args()
 
@@ -64,9 +68,10 @@ def _compare(arguments: argparse.Namespace) -> None:
     left_out = "".join(f"Left out {name}: it {lack}.\n" for name, lack in lacking.items())
     if not (tasks := [task for task in asked if task.name not in lacking]):
         raise EmbedkitError(f"{left_out}No task is left to run.")
-    if arguments.discovery:
-        print(discovery_table(tasks, folders), left_out, sep="\n\n")
-        return
+    for name, table in {"discovery": discovery_table, "field": field_table, "limits": limits_table}.items():
+        if getattr(arguments, name):
+            print(table(tasks, folders), left_out, sep="\n\n")
+            return
     (saved := folders.work / "accuracy").mkdir(parents=True, exist_ok=True)
     scores: Scores = {}
     for task in tasks:

@@ -206,7 +206,7 @@ _SET_ASIDE = (
         BAGS_18,
         Cut(("bag+trouser", "dress"), PARTS, ((900, 40), (900, 0)), ((400, 20), (400, 0)), 400, True),
     ),
-    ("pacs-animals-noisy", PACS_18, _noisy(("elephant", "giraffe", "horse"), STYLES, 60, 30, 40)),
+    ("pacs-animals-noisy", PACS_18, _noisy(("elephant", "giraffe", "horse"), STYLES, 60, 30, 38)),
     ("waterbirds", Source("waterbirds-r50", WATERBIRDS, R50), None),
 )
 TASKS = (*(AccuracyTask(*task) for task in _TUNING), *(AccuracyTask(*task, True) for task in _SET_ASIDE))

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.api.answered import AnsweredCache
+from embedkit.api.answered import AnsweredCache, unlabelled_target
 from embedkit.api.slice_search import SliceSearch
 from embedkit.catalog.methods import current_method
+from embedkit.config import NO_TARGET, Goal
 from embedkit.core.head import margins_of, stacked_logits
 from embedkit.core.rows import INFERRED, Rows
 from embedkit.core.sampling import stratified_draw, stream
@@ -24,6 +25,7 @@ from embedkit.methods.selective import most_useful_first
 from embedkit.progress import log
 from embedkit.report.labelling import Prompt, labelling_page
 from embedkit.report.pages import require_own_page
+from embedkit.selection.shift import random_order, random_part
 from embedkit.selection.stratified import allocate, strata_of
 from embedkit.store.answers import (
     COLUMNS,
@@ -39,6 +41,7 @@ from embedkit.store.cache import Cache
 from embedkit.store.sources import data_of, find_examples, find_manifest
 
 CLASS_ROWS, ATTRIBUTE_ROWS = 100, 40
+RANDOM_ROWS = 60  # of the target; fewer seldom show a gain to be reliable
 LONGEST_CELL = 30_000  # characters; Excel spills a longer text into the next row
 
 
@@ -51,12 +54,14 @@ class Questions:
         table: The CSV file to fill in.
         page: The labelling page. None where there are no inputs to show.
         picked_by: What the model's predictions were compared with to rank the rows, in words. Empty for an attribute.
+        at_random: How many of the first rows were drawn from the target at random instead, so that they can judge.
     """
 
     ids: tuple[str, ...]
     table: Path
     page: Path | None
     picked_by: str
+    at_random: int = 0
 
 
 def annotate(
@@ -68,6 +73,7 @@ def annotate(
     values: Sequence[str] = (),
     question: str | None = None,
     explain: Mapping[str, str] | None = None,
+    target: str = "auto",
     labels: Any = (),
     encoding: str = "utf-8",
     data: str | Path | Data | None = None,
@@ -84,6 +90,7 @@ def annotate(
         values: The attribute's possible values. By default those in the cache, or yes and no.
         question: What the page asks about each row. By default, which class or value it has.
         explain: What a class or value means, shown beside it on the page. On the command line, CLASS=TEXT.
+        target: The rows that stand for deployment, as in `probe`. Only they are asked about, most of them at random.
         labels: Answers to an earlier `annotate`. The rows that they list are not asked again.
         encoding: The text encoding of those answers.
         data: The cache's manifest or folder, if it has moved.
@@ -100,20 +107,21 @@ def annotate(
     require_positive("-n", n)
     if attribute is None and values:
         raise EmbedkitError("--values goes with --attribute NAME.")
-    source = AnsweredCache.open(cache)
+    source = AnsweredCache.open(cache, goal=Goal(target=NO_TARGET if attribute else target), data=data)
     if Path(output).suffix.lower() not in (".csv", ".html"):
         raise EmbedkitError(f"-o must name a CSV file, such as todo.csv, not {str(output)!r}.")
     table, page = Path(output).with_suffix(".csv"), Path(output).with_suffix(".html")
     require_no_answers(table)
     require_own_page(page)
     cache, earlier = source.cache, read_answers(source.cache, labels, encoding)
-    known, strata, picked_by = cache.about.rows, {}, ""
+    known, strata, picked_by, drawn = cache.about.rows, {}, "", np.empty(0, int)
     if attribute is None:
         column, choices, partition = "label", known.classes, source.partition(seed)
-        candidates = _candidates(cache, partition, earlier.listed, n or CLASS_ROWS)
+        candidates = _candidates(source, partition, earlier.listed, n or CLASS_ROWS)
         task = make_task(current_method(source.features), source.features, partition, seed)
         ranked, picked_by = most_useful_first(replace(task, head=source.current_head()), candidates)
-        rows = ranked[: n or CLASS_ROWS]
+        drawn = _at_random(source, candidates, earlier.listed, n or CLASS_ROWS)
+        rows = np.append(drawn, ranked[~np.isin(ranked, drawn)])[: n or CLASS_ROWS]
     else:
         column, choices = _attribute_choices(earlier.rows, attribute, values)
         rows, strata[column + STRATUM_SUFFIX] = _stratified(
@@ -133,7 +141,7 @@ def annotate(
     write_csv(table, header, lines, "utf-8-sig")  # the byte order mark tells Excel to read, and save, UTF-8
     if html:
         write_text(page, html)
-    return Questions(tuple(ids), table, page if html else None, picked_by)
+    return Questions(tuple(ids), table, page if html else None, picked_by, len(drawn))
 
 
 def _attribute_choices(rows: Rows, name: str, values: Sequence[str]) -> tuple[str, tuple[str, ...]]:
@@ -195,8 +203,18 @@ def _stratified(
     return rows[drawn], list(map(stratum_cell, strata[drawn], np.bincount(strata)[strata[drawn]]))
 
 
-def _candidates(cache: Cache, partition: Partition, asked: np.ndarray, n: int) -> np.ndarray:
+def _at_random(source: AnsweredCache, candidates: np.ndarray, asked: np.ndarray, n: int) -> np.ndarray:
+    """The next of the target's rows in their random order: enough to judge by, and at least half of the round."""
+    pool = unlabelled_target(source.features.rows)
+    ids = source.features.rows.ids[pool]
+    order, earlier = pool[random_order(ids)], len(random_part(ids, np.isin(pool, asked)))
+    return order[np.isin(order, candidates)][: min(n, max(RANDOM_ROWS - earlier, n // 2))]
+
+
+def _candidates(source: AnsweredCache, partition: Partition, asked: np.ndarray, n: int) -> np.ndarray:
+    cache, target = source.cache, source.features.rows.target
     rows = np.setdiff1d(partition.pool[~cache.about.rows.labels.known[partition.pool]], asked)
+    rows = rows if target is None else rows[target[rows]]
     if not len(rows):
         raise EmbedkitError(
             f"{cache.path} has no unlabelled row {'left ' if len(asked) else ''}in its pool. Add rows with the "

@@ -9,13 +9,13 @@ import numpy as np
 
 from embedkit.api.probe import FitOptions, Prober
 from embedkit.config import takes
-from embedkit.core.groups import Groups
-from embedkit.core.metrics import worst_group_accuracy
 from embedkit.core.objective import Objective
+from embedkit.core.predictions import Predictions
 from embedkit.core.sampling import stream
 from embedkit.core.task import Method
 from embedkit.errors import EmbedkitError
-from embedkit.selection.bootstrap import beats_guessing, best_alternative
+from embedkit.selection.bootstrap import best_alternative
+from embedkit.selection.recommendation import better_than_chance
 from embedkit.store.results import Comparison, Results, require_replaceable, write_results
 
 
@@ -57,21 +57,22 @@ def compare(options: CompareOptions) -> Comparison:
         name: Prober(cache, options.methods, options) for name, cache in zip(names, caches, strict=True)
     }
     shared = _shared_rows(probers) if recommend else {}
-    results, correct = {}, {}
+    results, judged = {}, {}
     for name, prober in probers.items():
         if output is not None:
             require_replaceable(Path(output, name))
         with prober:
             results[name] = prober.results(recommend)
-            predictions = prober.cross_validate(results[name]) if recommend else {}
-        correct[name] = {method: found.correct[shared[name]] for method, found in predictions.items()}
+            candidates = prober.cross_validate(results[name]) if recommend else {}
+        places = prober.source.validation().judged[shared[name]] if recommend else np.empty(0, int)
+        judged[name] = {method: own.predictions.take(places) for method, own in candidates.items()}
         if output is not None:
             write_results(Path(output, name), results[name])
     shipped = {name: part.shipped.method for name, part in results.items() if part.shipped}
-    if not all(shipped.get(name) in correct[name] for name in names):
+    if not all(shipped.get(name) in judged[name] for name in names):
         return Comparison(results, {})
     rows = probers[names[0]].source.validation().objective.rows.take(shared[names[0]])
-    return _comparison(results, shipped, correct, Objective.for_choosing(rows).groups)
+    return _comparison(results, shipped, judged, Objective.for_choosing(rows, results[names[0]].goal))
 
 
 def _shared_rows(probers: Mapping[str, Prober]) -> dict[str, np.ndarray]:
@@ -100,22 +101,20 @@ def _shared_rows(probers: Mapping[str, Prober]) -> dict[str, np.ndarray]:
 def _comparison(
     results: Mapping[str, Results],
     shipped: Mapping[str, str],
-    correct: Mapping[str, Mapping[str, np.ndarray]],
-    groups: Groups,
+    predictions: Mapping[str, Mapping[str, Predictions]],
+    objective: Objective,
 ) -> Comparison:
     """Pick the best cache on val. Each cache is represented by the head that `export` would write for it."""
     first, *others = results
     # Every method of the other caches takes part, so that the interval allows for the whole choice.
-    entries = [(first, shipped[first]), *((name, method) for name in others for method in correct[name])]
-    stacked = np.array([correct[name][method] for name, method in entries])
+    entries = [(first, shipped[first]), *((name, method) for name in others for method in predictions[name])]
+    stacked = [predictions[name][method] for name, method in entries]
     eligible = np.array([shipped[name] == method for name, method in entries])
-    above_chance = beats_guessing(stacked, groups)
+    above_chance = better_than_chance(objective, stacked)
     eligible &= above_chance | (not (eligible & above_chance)[1:].any())
-    winner, change = best_alternative(stacked, groups, stream(0, "caches"), eligible=eligible)
-    leaders = {
-        name: (method, worst_group_accuracy(correct[name][method], groups))
-        for name, method in shipped.items()
-    }
+    credit, rng = np.array([objective.credit(own) for own in stacked]), stream(0, "caches")
+    winner, change = best_alternative(credit, objective.metric_groups, rng, None, eligible, objective.metric)
+    leaders = {name: (method, objective.value(predictions[name][method])) for name, method in shipped.items()}
     challenger = entries[winner][0]
     best = challenger if change.difference > 0 and above_chance[winner] else first
     return Comparison(results, leaders, best, challenger, change)

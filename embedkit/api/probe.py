@@ -10,33 +10,35 @@ from typing import Any
 import numpy as np
 
 from embedkit.api.answered import AnsweredCache
+from embedkit.api.details import with_details
+from embedkit.api.verdicts import FEWEST_ROWS, with_recommendation, with_thresholds
 from embedkit.catalog.methods import METHODS, current_method, find_method
-from embedkit.config import ChooseBy, Config, takes
-from embedkit.core.metrics import GroupScore
+from embedkit.config import ChooseBy, Goal, takes
+from embedkit.core.groups import groups_of
+from embedkit.core.metrics import GroupScore, group_scores
 from embedkit.core.objective import Objective, has_labelled_groups
 from embedkit.core.task import Features, Method, NotApplicable
-from embedkit.errors import EmbedkitError, require_choice, some
-from embedkit.report.notes import notes_on, unused_val, with_caveats
-from embedkit.selection.cross_validation import Predictions, predict_fold
-from embedkit.selection.evaluation import Result, run_method
+from embedkit.errors import EmbedkitError, require_choice
+from embedkit.report.notes import unused_val, with_caveats
+from embedkit.selection.cross_validation import fit_fold
+from embedkit.selection.evaluation import Result, run_method, scored_rows
 from embedkit.selection.inferred_groups import GroupInference
+from embedkit.selection.limits import Candidate
 from embedkit.selection.scheduler import FitJob, Scheduler
 from embedkit.selection.stratified import StratifiedSample
 from embedkit.store.cache import Cache
-from embedkit.store.results import Results, require_replaceable, write_results
-
-FEWEST_ROWS = 10  # labelled val rows that a recommendation needs; a group with fewer gets a note
+from embedkit.store.results import UNCHANGED, Results, require_replaceable, write_results
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitOptions(Config):
+class FitOptions(Goal):
     """The parameters that `probe` and `compare` share.
 
     Attributes:
         seeds: By default, those of each method's paper.
         settings: Changes to the methods' settings, as in rates=0.01,0.1. A plain name applies to every method that
             has it, and METHOD.NAME to one.
-        attributes: Make groups from only these of the cache's attributes.
+        attributes: Fit and judge on only these of the cache's attributes. The others are still shown.
         labels: Answers to `annotate`, or groups from `discover`: files or tables.
         encoding: The text encoding of those answers.
         recommend: Recommend one of several methods. This costs three more fits of each.
@@ -112,7 +114,7 @@ class Prober:
     asked: set[str]
     seeds: Sequence[int]
     scheduler: Scheduler
-    out_of_fold: dict[str, Predictions]
+    out_of_fold: dict[str, Candidate]
 
     def __init__(
         self, cache: str | Path | Cache, methods: Sequence[str | Method], options: FitOptions
@@ -127,11 +129,17 @@ class Prober:
         Raises:
             EmbedkitError: If a method, setting, attribute or device is unknown, or no test row is labelled.
         """
-        self.source = AnsweredCache.open(cache, options.labels, options.encoding, options.attributes)
+        if options.max_cost is not None and not options.recommend:
+            raise EmbedkitError(
+                "--max-cost limits the recommended head, so it cannot go with --no-recommend."
+            )
+        goal = options.part(Goal)
+        self.source = AnsweredCache.open(cache, options.labels, options.encoding, options.attributes, goal)
         _require_test_rows(self.source.cache, self.features)
         asked = [methods] if isinstance(methods, str | Method) else methods
         self.current = current_method(self.features)
-        defaults = [method for method in METHODS.values() if method.default]
+        has_target = self.features.rows.target is not None
+        defaults = [own for own in METHODS.values() if own.default and (has_target or not own.needs_target)]
         found = _distinct(map(find_method, asked or [self.current, *defaults]))
         self.asked = {method.name for method in found} if asked else set()
         self.methods = {method.name: method for method in _configured(found, options.settings or {})}
@@ -140,7 +148,11 @@ class Prober:
 
             find_device(options.device)
         self.seeds, self.inference = options.seeds, None
-        if not all(method.train_only for method in self.methods.values()) or self.source.samples:
+        if (
+            not all(method.train_only for method in self.methods.values())
+            or self.source.samples
+            or goal.has_threshold
+        ):
             self._infer_groups()
         self.scheduler = Scheduler(self.features, options.device, options.choose_by)
         self.out_of_fold = {}
@@ -151,15 +163,22 @@ class Prober:
         return self.source.features
 
     def _infer_groups(self) -> None:
-        """Add inferred attributes to the rows, unless val has labelled or supplied ones."""
+        """Add inferred attributes to the rows, unless val has labelled or supplied ones.
+
+        A limit on the cost needs them then too, if train lacks the labels, to tell what train is like.
+        """
         validation = self.source.validation()
-        judged = validation.features.rows.take(validation.rows)
-        if not len(judged) or judged.inferred or has_labelled_groups(judged):
+        judged = validation.objective.rows if len(validation.rows) else None
+        if judged is None or judged.inferred:
+            return
+        labelled = has_labelled_groups(judged)
+        if labelled and (self.features.goal.max_cost is None or validation.group_weights is not None):
             return
         inference = GroupInference(self.features, validation.partition)
         if columns := inference.columns(validation.partition):
             features = replace(self.features, rows=replace(self.features.rows, inferred=columns))
-            self.source, self.inference = replace(self.source, features=features), inference
+            self.source = replace(self.source, features=features)
+            self.inference = None if labelled or validation.objective.metric != "worst-group" else inference
 
     def __enter__(self) -> "Prober":
         return self
@@ -178,12 +197,13 @@ class Prober:
             NotApplicable: If a method that the caller chose cannot run on this cache.
             EmbedkitError: If no method can run.
         """
-        recommend = recommend and len(self.methods) > 1
+        goal = self.features.goal
+        recommend = (recommend and len(self.methods) > 1) or goal.max_cost is not None
         if recommend:
             self.methods.setdefault(self.current.name, self.current)
         runs, skipped = self._run()
         cache, rows = self.source.cache, self.features.rows
-        grouped_by = Objective.for_reporting(rows.take(rows.in_split("test"))).grouped_by
+        grouped_by = Objective.for_reporting(rows.take(scored_rows(rows, rows.in_split("test")))).grouped_by
         source = {
             "path": str(cache.path.resolve()),
             "identity": cache.identity,
@@ -193,17 +213,42 @@ class Prober:
             "answered_rows": self.source.answered.tolist(),
             "answer_files": self.source.files,
         }
-        notes = notes_on(self.features, runs, grouped_by)
-        results = Results(tuple(runs), rows.classes, grouped_by, source, skipped, notes)
+        results = Results(tuple(runs), rows.classes, grouped_by, source, skipped, goal=goal)
+        if goal.has_threshold:
+            results = with_thresholds(self.source, results, self.cross_validate(results))
         if recommend and len(results.methods) > 1:
-            results = self._with_recommendation(results)
+            preferred = [name for name, method in self.methods.items() if method.preferred]
+            candidates = self.cross_validate(results)
+            results = with_recommendation(self.source, results, candidates, self.current.name, preferred)
+            if goal.has_threshold and self.current.name in results.methods:
+                own = next(run for run in runs if run.method == self.current.name)
+                results = replace(
+                    results, results=(*results.results, replace(own, method=own.method + UNCHANGED))
+                )
         results = replace(results, estimates=self._estimates(results))
-        return with_caveats(results, self.features, self.source.partition(0))
+        results = with_details(results, self.features, self.source.all_attributes)
+        return with_caveats(results, self.features, self.source.partition(0), self._on_val(results))
+
+    def _on_val(self, results: Results) -> tuple[GroupScore, ...]:
+        """The shipped head's out-of-fold accuracy on the judged rows, in the groups that test is scored in."""
+        validation, run = self.source.validation(), results.shipped
+        if run is None or len(validation.rows) < FEWEST_ROWS:
+            return ()
+        if run.method in self.out_of_fold:
+            predictions = self.out_of_fold[run.method].predictions
+        elif self.methods[run.method].train_only:
+            predictions = self.features.predictions(run.head, validation.rows)
+        else:
+            return ()
+        rows, correct = validation.objective.rows, predictions.correct[validation.judged]
+        classes = group_scores(correct, groups_of(replace(rows, attributes={})))
+        return (*classes, *(group_scores(correct, groups_of(rows)) if rows.attributes else ()))
 
     def _run(self) -> tuple[list[Result], dict[str, str]]:
         """The result for each method and seed, and the reason for each method that was skipped."""
+        most = 1 if self.features.goal.has_threshold else None  # only the first seed is cross-validated
         seeds = {
-            name: list(dict.fromkeys(self.seeds or method.seeds)) for name, method in self.methods.items()
+            name: list(dict.fromkeys(self.seeds or own.seeds))[:most] for name, own in self.methods.items()
         }
         partitions = {seed: self.source.partition(seed) for seed in set().union(*seeds.values())}
         fits = [
@@ -234,8 +279,8 @@ class Prober:
             )
         return results, skipped
 
-    def cross_validate(self, results: Results) -> dict[str, Predictions]:
-        """The out-of-fold predictions on val, by method. They are computed once.
+    def cross_validate(self, results: Results) -> dict[str, Candidate]:
+        """The fold heads and their predictions on val, by method. They are computed once.
 
         Args:
             results: The methods to cross-validate, each with its first seed.
@@ -255,7 +300,7 @@ class Prober:
         ]
         fits = [
             FitJob(
-                partial(predict_fold, rows=shared.rows[fold], inferred=columns),
+                partial(fit_fold, inferred=columns),
                 self.methods[name],
                 by_seed[run.seed].without(fold),
                 run.seed,
@@ -268,11 +313,7 @@ class Prober:
         for name, run in firsts.items():
             by_fold = [outcomes[fit] for fit in fits if fit.method.name == name]
             if not any(isinstance(outcome, NotApplicable) for outcome in by_fold):
-                self.out_of_fold[name] = (
-                    shared.joined(by_fold)
-                    if by_fold
-                    else Predictions.of(run.head, self.features, shared.rows)
-                )
+                self.out_of_fold[name] = Candidate.of(shared, by_fold or [run.head] * len(shared.folds))
         return self.out_of_fold
 
     def _estimates(self, results: Results) -> dict[str, tuple[GroupScore, ...]]:
@@ -281,41 +322,11 @@ class Prober:
             return {}
         rows, estimates = self.source.validation().rows, {}
         samples = [sample.within(rows) for sample in self.source.samples]
-        for name, predictions in self.cross_validate(results).items():
-            hits = (predictions.correct[np.searchsorted(rows, sample.rows)] for sample in samples)
+        for name, candidate in self.cross_validate(results).items():
+            hits = (candidate.predictions.correct[np.searchsorted(rows, sample.rows)] for sample in samples)
             found = map(StratifiedSample.estimate, samples, [self.features.rows] * len(samples), hits)
             estimates[name] = tuple(group for groups in found for group in groups)
         return estimates
-
-    def _with_recommendation(self, results: Results) -> Results:
-        validation, predictions = self.source.validation(), self.cross_validate(results)
-        if len(predictions) < 2:
-            note = (
-                f"No recommendation: val has {len(validation.rows):,} rows to validate on, which is too few. "
-                "Label some val rows, drawn at random, in the manifest; rows from `annotate` are not used for this."
-            )
-            if predictions:
-                note = "No recommendation: val has too few rows of some class or group for cross-validation."
-            return replace(results, notes=(*results.notes, note))
-        seeds = {name: results.of(name)[0].seed for name in results.methods}
-        current = self.current.name if self.current.name in predictions else next(iter(predictions))
-        notes = [
-            f"{name} cannot be recommended: it fails to run on a cross-validation fold of val."
-            for name in results.methods
-            if name not in predictions
-        ]
-        judged = validation.objective.rows
-        groups = Objective.for_reporting(
-            replace(judged, attributes={}) if validation.objective.inferred else judged
-        ).groups
-        counts = zip(groups.names, groups.counts(), strict=True)
-        if small := [f"[{name}]" for name, count in counts if count < FEWEST_ROWS]:
-            notes.append(
-                f"Val has under {FEWEST_ROWS} labelled rows of {some(small)}, too few for a reliable accuracy."
-            )
-        preferred = [name for name, method in self.methods.items() if method.preferred]
-        recommendation = validation.recommend(predictions, current, seeds, preferred)
-        return replace(results, recommendation=recommendation, notes=(*results.notes, *notes))
 
 
 def _distinct(methods: Iterable[Method]) -> list[Method]:

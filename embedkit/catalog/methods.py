@@ -4,6 +4,7 @@ from functools import partial
 
 from embedkit.core.task import Features, Method
 from embedkit.errors import require_choice
+from embedkit.methods.adapt import adapt
 from embedkit.methods.auto import auto
 from embedkit.methods.dfr import Dfr
 from embedkit.methods.jtt import Jtt
@@ -102,6 +103,16 @@ _ALL = (
         TRAIN_CLASSES | {"erm.attribute"} | VAL_GROUPS,
         default=True,
         preferred=True,
+    ),
+    _method(
+        "adapt",
+        "A head for the target, from its few labels and its unlabelled rows",
+        adapt,
+        TRAIN_CLASSES | POOL_CLASSES | {"tune.class"},
+        seeds=(1,),
+        default=True,
+        preferred=True,
+        needs_target=True,
     ),
     _method(
         "afr",

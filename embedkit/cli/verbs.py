@@ -168,14 +168,17 @@ def _annotate(options: Options) -> None:
         if asked.page
         else "Fill"
     )
-    if asked.picked_by:
+    if asked.at_random:
         _show(
-            f"Picked the {len(asked.ids):,} unlabelled rows where {asked.picked_by} most disagrees with the model."
+            f"Drew {asked.at_random:,} of the rows that stand for deployment at random, so that they can judge."
         )
-    else:
+    if asked.picked_by and (picked := len(asked.ids) - asked.at_random):
+        _show(f"Picked the {picked:,} unlabelled rows where {asked.picked_by} most disagrees with the model.")
+    elif not asked.picked_by:
         _show(f"Drew {len(asked.ids):,} val rows at random, with more of those that the model fails on.")
     _show(f"{page} in the column {options.get('attribute', 'label')!r} of {asked.table}. Then run:")
-    _show(f"  embedkit probe {shlex.join([options['cache'], *files])}")
+    target = ["--target", options["target"]] if options["target"] != "auto" else []
+    _show(f"  embedkit probe {shlex.join([options['cache'], *files, *target])}")
 
 
 def _export(options: Options) -> None:

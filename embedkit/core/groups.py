@@ -38,6 +38,18 @@ class Groups:
         clusters = None if self.clusters is None else self.clusters[rows]
         return replace(self, members=self.members[:, rows], clusters=clusters)
 
+    def joined(self, others: "Groups") -> "Groups":
+        """These groups and further ones of the same rows, which may overlap them.
+
+        Args:
+            others: The further groups.
+        """
+        members = np.where(others.members == MISSING, MISSING, len(self.names) + others.members)
+        classes = np.append(self.classes, others.classes)
+        return Groups(
+            self.names + others.names, classes, np.vstack([self.members, members]), clusters=self.clusters
+        )
+
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum of a per-row value in each group.
 

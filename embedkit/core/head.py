@@ -101,7 +101,7 @@ def stacked_logits(heads: Sequence[Head], features: Matrix, rows: np.ndarray) ->
         features: The features of all rows.
         rows: The row numbers to predict.
     """
-    return _over_rows(heads, features, rows, lambda logits: logits)
+    return reduced_logits(heads, features, rows, lambda logits: logits)
 
 
 def stacked_predictions(heads: Sequence[Head], features: Matrix, rows: np.ndarray) -> np.ndarray:
@@ -112,12 +112,23 @@ def stacked_predictions(heads: Sequence[Head], features: Matrix, rows: np.ndarra
         features: The features of all rows.
         rows: The row numbers to predict.
     """
-    return _over_rows(heads, features, rows, lambda logits: logits.argmax(axis=2))
+    return reduced_logits(heads, features, rows, lambda logits: logits.argmax(axis=2))
 
 
-def _over_rows(
+def reduced_logits(
     heads: Sequence[Head], features: Matrix, rows: np.ndarray, keep: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
+    """Compute several heads' logits in blocks of rows, and keep a summary of each block.
+
+    Args:
+        heads: All of one shape.
+        features: The features of all rows.
+        rows: The row numbers to predict.
+        keep: Turns logits, as rows × heads × classes, into an array with the rows on its first axis.
+
+    Returns:
+        What `keep` returned, joined, with the rows on the second axis.
+    """
     stack = Head(np.concatenate([h.weight for h in heads]), np.concatenate([h.bias for h in heads]))
 
     def of_block(block: np.ndarray) -> np.ndarray:

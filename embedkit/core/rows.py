@@ -8,6 +8,7 @@ import numpy as np
 MISSING = -1  # the code of an unknown class, attribute value or group
 SPLITS = ("train", "val", "test")
 INFERRED = "inferred"  # begins the name of every inferred attribute
+FEWEST_TARGET_ROWS = 10  # to score a head on
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +80,7 @@ class Rows:
         clusters: A number that is equal for copies and for the rows of one subject. None if unknown.
         inferred: Attributes that a model has inferred, by name. They are not labels.
         fit_on_inferred: Whether the user has supplied `inferred`, so that methods may fit on it.
+        target: A mask of the rows that stand for deployment. None if all do.
     """
 
     ids: np.ndarray
@@ -88,6 +90,7 @@ class Rows:
     clusters: np.ndarray | None = None
     inferred: Mapping[str, Categorical] = field(default_factory=dict)
     fit_on_inferred: bool = False
+    target: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -137,12 +140,18 @@ class Rows:
             {name: column.take(rows) for name, column in own.items()}
             for own in (self.attributes, self.inferred)
         )
-        ids, labels, clusters = (
-            self.ids[rows],
-            self.labels.take(rows),
-            None if self.clusters is None else self.clusters[rows],
-        )
-        return Rows(ids, labels, attributes, self.splits[rows], clusters, inferred, self.fit_on_inferred)
+        clusters, target = (None if own is None else own[rows] for own in (self.clusters, self.target))
+        ids, labels, splits = self.ids[rows], self.labels.take(rows), self.splits[rows]
+        return Rows(ids, labels, attributes, splits, clusters, inferred, self.fit_on_inferred, target)
+
+    def on_target(self, rows: np.ndarray) -> np.ndarray:
+        """Those of some labelled rows that are in the target, or all of them if too few are.
+
+        Args:
+            rows: Row numbers.
+        """
+        inside = rows if self.target is None else rows[self.target[rows]]
+        return inside if len(inside) >= FEWEST_TARGET_ROWS else rows
 
     def by_inferred(self) -> "Rows":
         """A copy with the inferred attributes in place of the labelled ones."""

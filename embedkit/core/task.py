@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from embedkit.config import ChooseBy, choices
+from embedkit.config import ChooseBy, Goal, choices
 from embedkit.core.groups import Groups, groups_of, mistake_groups, nearest_class
 from embedkit.core.head import Head, Matrix, stacked_predictions
 from embedkit.core.metrics import worst_group_accuracy
-from embedkit.core.objective import Objective
+from embedkit.core.objective import Objective, positive_class
+from embedkit.core.predictions import Predictions
 from embedkit.core.rows import MISSING, Rows
 from embedkit.core.sampling import stream
 from embedkit.core.splits import ROLES, Partition, make_partition, with_clusters_whole
@@ -110,14 +111,24 @@ class Labels:
         """
         return self._rows.clusters_of(rows)
 
+    def in_target(self, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows` that stand for deployment; none if there is no target. This reads no label.
+
+        Args:
+            rows: Row numbers.
+        """
+        return rows[:0] if self._rows.target is None else rows[self._rows.target[rows]]
+
     def used(self) -> dict[str, int]:
         """How many rows' class and attribute labels have been read, for fitting or for choosing."""
         return {kind: int(rows.sum()) for kind, rows in self._used.items()}
 
-    def _objective(self, rows: np.ndarray, attributes: bool) -> Objective:
+    def _objective(self, rows: np.ndarray, attributes: bool, goal: Goal) -> Objective:
         self._count(rows, attributes)
         known = self._rows.take(rows)
-        return Objective.for_choosing(known if attributes else replace(known, attributes={}, inferred={}))
+        return Objective.for_choosing(
+            known if attributes else replace(known, attributes={}, inferred={}), goal
+        )
 
     def _count(self, rows: np.ndarray, attributes: bool) -> None:
         self._used["class"][self.with_class(rows)] = True
@@ -162,6 +173,7 @@ class Task:
         early_logits: Each early checkpoint's logits, as rows × classes; NaN outside the pool.
         device: Where minibatch methods run.
         choose_by: The criterion of `choose`: auto, worst-group, worst-class or inferred.
+        goal: What the user wants of the head. `choose` follows it.
         notes: Sentences that the method appends, to be shown with its result.
     """
 
@@ -173,6 +185,7 @@ class Task:
     early_logits: Mapping[str, np.ndarray] = field(default_factory=dict)
     device: str = "cpu"
     choose_by: str = "auto"
+    goal: Goal = field(default_factory=Goal)
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -257,9 +270,10 @@ class Task:
     def choose(
         self, candidates: Sequence[Fit], rows: np.ndarray | None = None, last_wins: bool = False
     ) -> Fit:
-        """The candidate with the best worst-group accuracy on held-out rows.
+        """The best candidate on held-out rows, by the goal's metric and on its target.
 
-        Without attribute labels, the worst inferred group decides, or else the worst class.
+        By default that is worst-group accuracy. Without attribute labels, the worst inferred group decides,
+        or else the worst class.
 
         Args:
             candidates: Those that diverged are skipped. If only one is left, no labels are read.
@@ -274,13 +288,20 @@ class Task:
             return candidates[0]
         rows = self.partition.tune if rows is None else rows
         self.labelled(rows, "val", attributes=self.choose_by == "worst-group")
-        rows = self.labels.with_class(rows)
-        objective = self.labels._objective(rows, attributes=self.choose_by in ("auto", "worst-group"))
+        rows = self.labels._rows.on_target(self.labels.with_class(rows))
+        objective = self.labels._objective(rows, self.choose_by in ("auto", "worst-group"), self.goal)
+        if self.choose_by == "auto" and objective.metric != "worst-group":
+            truth = objective.rows.labels.codes, positive_class(objective.rows, self.goal)
+            values = [
+                objective.value(Predictions.of(fit.head, self.features, rows, *truth)) for fit in candidates
+            ]
+            return _best(candidates, np.array(values), objective.metric, last_wins)
         groups, way = objective.groups, "worst-group" if objective.grouped_by else "worst-class"
         if objective.inferred:
             way = "inferred"
         else:
-            self.note_absent(groups, "the part of val used to choose the settings")
+            shown = groups_of(objective.rows) if objective.grouped_by else groups
+            self.note_absent(shown, "the part of val used to choose the settings")
         if self.choose_by == "inferred":
             wrong = nearest_class(self.features, rows, groups.members[0]) != groups.members[0]
             groups, way = mistake_groups(groups.members[0], wrong, groups.names), "inferred"
@@ -307,8 +328,12 @@ class Task:
         scores = np.array([worst_group_accuracy(hits, groups) for hits in correct])
         # If every good head scores zero on a tiny group, a head that is mostly wrong could win by one lucky row.
         scores -= correct.mean(axis=1) < FAR_BELOW_CHANCE / self.classes
-        best = candidates[np.flatnonzero(scores == scores.max())[-1 if last_wins else 0]]
-        return replace(best, settings={**best.settings, "chosen_by": way})
+        return _best(candidates, scores, way, last_wins)
+
+
+def _best(candidates: Sequence[Fit], scores: np.ndarray, way: str, last_wins: bool) -> Fit:
+    best = candidates[np.flatnonzero(scores == scores.max())[-1 if last_wins else 0]]
+    return replace(best, settings={**best.settings, "chosen_by": way})
 
 
 def _finite(candidates: Sequence[Fit]) -> list[Fit]:
@@ -332,6 +357,7 @@ class Method:
         gpu_flop: Estimates a fit's operations from `fit`, the partition, classes and width. None if CPU only.
         default: `probe` runs it when no method is named.
         preferred: It is recommended if val cannot distinguish it from the best.
+        needs_target: It is a default method only if some rows stand for deployment.
         paper_settings: Its key in a benchmark's `method_settings`.
     """
 
@@ -346,6 +372,7 @@ class Method:
     gpu_flop: Callable[[Any, Partition, int, int], float] | None = None
     default: bool = False
     preferred: bool = False
+    needs_target: bool = False
     paper_settings: str | None = None
 
     def __post_init__(self) -> None:
@@ -418,6 +445,7 @@ class Features:
         early_logits: Each early checkpoint's logits, as rows × classes.
         roles: The partition that training fixed, as `Partition.roles` gives it.
         unreadable: How many test rows were left out as unreadable, by the name of their group or class.
+        goal: What heads are judged by. Its target is marked in `rows`.
     """
 
     values: Matrix
@@ -426,6 +454,17 @@ class Features:
     early_logits: Mapping[str, np.ndarray] = field(default_factory=dict)
     roles: np.ndarray | None = None
     unreadable: Mapping[str, int] = field(default_factory=dict)
+    goal: Goal = field(default_factory=Goal)
+
+    def predictions(self, head: Head, rows: np.ndarray) -> Predictions:
+        """Predict some rows, and compare the predictions with their labels.
+
+        Args:
+            head: The head that predicts.
+            rows: The numbers of labelled rows.
+        """
+        labels, positive = self.rows.labels.codes[rows], positive_class(self.rows, self.goal)
+        return Predictions.of(head, self.values, rows, labels, positive)
 
 
 def partition_of(features: Features, seed: int) -> Partition:
@@ -460,5 +499,13 @@ def make_task(
     """
     labels = Labels(features.rows, partition, method.reads)
     return Task(
-        features.values, partition, labels, seed, features.head, features.early_logits, device, choose_by
+        features.values,
+        partition,
+        labels,
+        seed,
+        features.head,
+        features.early_logits,
+        device,
+        choose_by,
+        features.goal,
     )

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from embedkit.config import Hardware, Training
+from embedkit.core.metrics import score
 from embedkit.core.objective import Objective
 from embedkit.core.sampling import balanced_weights, draw_batches, stream
 from embedkit.core.splits import Partition
@@ -256,7 +257,7 @@ class Trainer:
         line = f"Epoch {epoch}/{self.settings.epochs}: loss {loss:.3f}"
         if len(self.val):
             rows = self.manifest.rows.take(self.val)
-            scores = Objective.for_reporting(rows).score(self._predict(self.val) == rows.labels.codes)
+            scores = score(self._predict(self.val) == rows.labels.codes, Objective.for_reporting(rows).groups)
             record["val"] = asdict(scores)
             worst = scores.worst_group
             line += f", val mean {scores.mean_accuracy:.1%}, worst group {worst.accuracy:.1%} ({worst.name})"

@@ -169,7 +169,10 @@ def _results(job: Probe, cache: Cache, partition: Partition, folder: Path, devic
         "ablation": asdict(job.ablation),
     }
     seen = replace(cache, about=replace(cache.about, roles=roles, provenance=provenance))
-    return probe(seen, [job.method], seeds=[job.seed], device=device, output=folder)
+    # The papers judge by every group of all of val.
+    return probe(
+        seen, [job.method], seeds=[job.seed], device=device, output=folder, target="none", min_group_size=1
+    )
 
 
 def _figures(result: Result) -> dict[str, float | None]:

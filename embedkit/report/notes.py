@@ -1,18 +1,24 @@
 """The notes and caveats that are shown beside test scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from embedkit.config import UNLABELLED
+from embedkit.core.gate import broken_limits
+from embedkit.core.groups import groups_of
+from embedkit.core.metrics import GroupScore, Scores, group_scores
 from embedkit.core.splits import Partition
 from embedkit.core.task import Features
 from embedkit.errors import some
-from embedkit.selection.evaluation import Result, fitted_rows
+from embedkit.selection.evaluation import Result, fitted_rows, scored_rows
 from embedkit.store.results import Results
 
 COLLAPSED_BELOW = 0.05
 FEW_TEST_ROWS = 30
+FAR_BELOW = 0.1  # test accuracy under val's
+USEFUL_SHARE = 0.2  # of the way from chance to a perfect balanced accuracy
 MATTERS_FROM = 0.01  # as a share of the rows, or as a difference in accuracy
 
 
@@ -26,7 +32,9 @@ def notes_on(features: Features, results: Sequence[Result], grouped_by: Sequence
     """
     rows, scores = features.rows, results[0].test
     test = rows.in_split("test")
-    notes = []
+    scored, notes = scored_rows(rows, test), []
+    if len(scored) < rows.labels.known[test].sum():
+        notes.append(f"Test scores cover only the {len(scored):,} rows with {features.goal.target}.")
     if not grouped_by:
         notes.append(
             "No test row has an attribute, so the groups are the classes. "
@@ -36,14 +44,17 @@ def notes_on(features: Features, results: Sequence[Result], grouped_by: Sequence
                 else "`embedkit discover` looks for finer groups."
             )
         )
-    elif ungrouped := int(np.sum(rows.labels.known[test] & ~rows.has_attribute[test])):
+    elif ungrouped := int(np.sum(~rows.has_attribute[scored])):
         notes.append(f"{ungrouped:,} test rows have no attribute; they count in the mean, but in no group.")
     if unlabelled := int(np.sum(~rows.labels.known[test])):
         notes.append(f"{unlabelled:,} test rows have no class and are not scored.")
     if scores.missing_groups:
         missing = some((f"[{name}]" for name in scores.missing_groups), 20)
         notes.append(f"Not scored, because they have no test rows: {missing}.")
-    if few := [f"[{group.name}]" for group in scores.groups if group.count < FEW_TEST_ROWS]:
+    if small := [f"[{name}]" for name in scores.small_groups]:
+        notes.append(f"Too few test rows to count as the worst group: {some(small)}.")
+    large = [group for group in scores.groups if group.name not in scores.small_groups]
+    if few := [f"[{group.name}]" for group in large if group.count < FEW_TEST_ROWS]:
         notes.append(f"Fewer than {FEW_TEST_ROWS} test rows, so the interval is wide: {some(few)}.")
     by_method = {result.method: [r for r in results if r.method == result.method] for result in results}
     methods_by_note: dict[str, list[str]] = {}
@@ -55,9 +66,20 @@ def notes_on(features: Features, results: Sequence[Result], grouped_by: Sequence
     return (*notes, *(f"{', '.join(names)}: {note}" for note, names in methods_by_note.items()))
 
 
+def collapsed_groups(scores: Scores) -> list[GroupScore]:
+    """Return the groups, apart from small ones, on which a head is almost always wrong.
+
+    Args:
+        scores: Its test scores.
+    """
+    return [
+        own for own in scores.groups if own.accuracy < COLLAPSED_BELOW and own.name not in scores.small_groups
+    ]
+
+
 def _failure_notes(runs: Sequence[Result], features: Features) -> list[str]:
     """Notes on near-zero group accuracy or below-chance mean accuracy, in any seed of one method."""
-    failed = {g.name: g.count for run in runs for g in run.test.groups if g.accuracy < COLLAPSED_BELOW}
+    failed = {group.name: group.count for run in runs for group in collapsed_groups(run.test)}
     largest_first = some(f"[{name}]" for name in sorted(failed, key=lambda name: -failed[name]))
     notes = [f"collapsed, with under {COLLAPSED_BELOW:.0%} right on {largest_first}."] if failed else []
     if seeds := [run.seed for run in runs if run.test.mean_accuracy < 1 / len(features.rows.classes)]:
@@ -85,17 +107,26 @@ def unused_val(features: Features, partition: Partition) -> str:
     )
 
 
-def with_caveats(results: Results, features: Features, partition: Partition) -> Results:
+def with_caveats(
+    results: Results, features: Features, partition: Partition, on_val: Sequence[GroupScore] = ()
+) -> Results:
     """Return results with the reasons to trust their scores less. One too small to matter becomes a note.
 
     Args:
         results: Results without caveats.
         features: The probed rows, with their clusters and test labels.
         partition: The roles that the rows had in fitting.
+        on_val: The shipped head's out-of-fold accuracy by class and by group, if it is known.
     """
     rows, run = features.rows, results.shipped or results.results[0]
-    caveats, notes = list[str](), list[str]()
-    test = partition.test[rows.labels.known[partition.test]]
+    test, notes = scored_rows(rows, partition.test), list[str]()
+    caveats = [*_target_caveats(results, features)]
+    if results.shipped:
+        classes = group_scores(
+            features.predictions(run.head, test).correct, groups_of(replace(rows.take(test), attributes={}))
+        )
+        caveats += [*_near_majority_class(run, classes), *_far_below_val(run, classes, on_val)]
+        caveats += [f"{run.method} {reason}" for reason in broken_limits(run.test, results.goal)]
     if count := int(np.sum(rows.related(test, fitted_rows(features, partition)))):
         message = (
             f"{count:,} of {len(test):,} test rows have a copy, a near-copy or the same subject in train or val, "
@@ -110,6 +141,10 @@ def with_caveats(results: Results, features: Features, partition: Partition) -> 
     if lowest and lowest.accuracy < run.test.worst_group_accuracy - MATTERS_FROM:
         caveats.append(
             f"{run.method} has only {lowest.accuracy:.1%} on [{lowest.name}], {lowest.count:,} test rows."
+        )
+    if (found := results.recommendation) and found.on_target and results.goal.target == UNLABELLED:
+        notes.append(
+            "The rows that had no label stand for deployment, so they decide. --target none turns this off."
         )
     provenance = results.cache["provenance"]
     if left_out := provenance.get("train_left_out"):
@@ -132,3 +167,53 @@ def with_caveats(results: Results, features: Features, partition: Partition) -> 
             "split column, or with --held-out."
         )
     return replace(results, caveats=tuple(caveats), notes=(*notes, *results.notes))
+
+
+def _target_caveats(results: Results, features: Features) -> Iterator[str]:
+    """Say so if the target has too few labels to decide."""
+    rows, found, name = features.rows, results.recommendation, results.goal.target
+    if rows.target is None or found is None or found.on_target:
+        return
+    if name == UNLABELLED:
+        yield (
+            "The unlabelled rows differ from the labelled ones, and too few of them were labelled at random, so the "
+            "verdict may not hold for them. Run `annotate`, and give its answers to --labels."
+        )
+    else:
+        yield (
+            f"Too few val rows with {name} have a label, so all of val decided, and the verdict may not hold for them. "
+            "Label some, or run `annotate` with the same --target."
+        )
+
+
+def _near_majority_class(run: Result, classes: Sequence[GroupScore]) -> Iterator[str]:
+    """A head that balances the classes may rightly trail the majority class, unless it also tells them apart poorly."""
+    largest = max(classes, key=lambda group: group.count)
+    share, chance = largest.count / sum(group.count for group in classes), 1 / len(classes)
+    balanced = np.mean([group.accuracy for group in classes])
+    errors = np.linalg.norm([np.ptp(group.interval) / 2 for group in classes]) / len(classes)
+    beats_it = run.test.mean_accuracy > share + MATTERS_FROM and balanced - errors > chance
+    if len(classes) > 1 and not beats_it and balanced - errors < chance + USEFUL_SHARE * (1 - chance):
+        yield (
+            f"{run.method} is no clear improvement on always answering {largest.name!r}: it gets "
+            f"{run.test.mean_accuracy:.1%} of test right, and that answer gets {share:.1%}."
+        )
+
+
+def _far_below_val(run: Result, classes: Sequence[GroupScore], on_val: Sequence[GroupScore]) -> Iterator[str]:
+    """Compare group with group where both splits have them, so that another mix of the groups is no gap."""
+    val = {group.name: group for group in on_val}
+    large = [group for group in run.test.groups if group.name not in run.test.small_groups]
+    groups = large if all(group.name in val for group in large) else classes
+    if not (pairs := [(val[group.name], group) for group in groups if group.name in val]):
+        return
+    weights = np.array([group.count for _, group in pairs]) / sum(group.count for _, group in pairs)
+    before, after = weights @ [[group.accuracy for group in pair] for pair in pairs]
+    error = np.linalg.norm(
+        weights[:, None] * [[np.ptp(group.interval) / 2 for group in pair] for pair in pairs]
+    )
+    if before - after > max(FAR_BELOW, error):
+        yield (
+            f"Test is far below val: {run.method} has {after:.1%} on test and {before:.1%} on val, at the same class "
+            "shares. So val does not stand for test, and a verdict from val may not hold."
+        )

@@ -5,8 +5,8 @@ from statistics import fmean, stdev
 
 from embedkit.core.metrics import GroupScore
 from embedkit.selection.bootstrap import Change
-from embedkit.selection.cross_validation import Recommendation
 from embedkit.selection.evaluation import Result
+from embedkit.selection.recommendation import Recommendation
 from embedkit.store.findings import Findings, Slice
 from embedkit.store.results import Results
 

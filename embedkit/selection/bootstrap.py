@@ -8,6 +8,7 @@ import numpy as np
 
 from embedkit.core.groups import Groups
 from embedkit.core.head import BLOCK_VALUES
+from embedkit.core.metrics import accuracies
 from embedkit.core.sampling import balanced_weights
 
 DRAWS = 2000
@@ -41,41 +42,40 @@ class Change:
         return self.interval is not None and self.interval[0] > 0
 
 
-def accuracies(correct: np.ndarray, groups: Groups) -> np.ndarray:
-    """Each head's accuracy on each group that has rows, as heads × groups.
-
-    Args:
-        correct: Whether each prediction is right, as heads × rows.
-        groups: The rows' groups.
-    """
-    counts = groups.counts()
-    return np.array([groups.total(hits) for hits in correct])[:, counts > 0] / counts[counts > 0]
-
-
 def best_alternative(
     correct: np.ndarray,
     groups: Groups,
     rng: np.random.Generator,
     preferred: np.ndarray | None = None,
     eligible: np.ndarray | None = None,
+    metric: str = "worst-group",
 ) -> tuple[int, Change]:
-    """Find the best alternative to the current head by worst-group accuracy, with an interval for its gain.
+    """Find the best alternative to the current head, with an interval for its gain.
 
     The interval allows for the minimum over groups and for the choice among all heads, eligible or not.
 
     Args:
-        correct: Whether each prediction is right, as heads × rows, with the current head first.
+        correct: Each row's `Objective.credit`, as heads × rows, with the current head first.
         groups: The rows' groups.
         rng: For the bootstrap.
         preferred: A mask of heads that, if they beat the current one, win unless another leads by a standard error.
         eligible: A mask of heads. Another wins only if no alternative is eligible. None makes all eligible.
+        metric: With any but worst-group, the mean over the groups is compared instead of the minimum.
 
     Returns:
-        The winner's index in `correct`, which is never 0, and the change in worst-group accuracy.
+        The winner's index in `correct`, which is never 0, and the change in the metric.
     """
     observed, counts = accuracies(correct, groups), groups.effective_counts()
     counts = counts[counts > 0]
-    errors = _standard_errors(observed, counts)
+    errors, draws = _standard_errors(observed, counts), _noise(correct, groups, observed, rng)
+    if metric != "worst-group":
+        # Either side's mean credit is the whole AUROC, so the two sides' errors add up.
+        weight = 1 if metric == "auroc" else 1 / len(counts)
+        observed, errors = (
+            observed.mean(axis=1, keepdims=True),
+            weight * np.linalg.norm(errors, axis=1, keepdims=True),
+        )
+        draws = (weight * noise.sum(axis=-1, keepdims=True) for noise in draws)
     worst, worst_errors = observed.min(axis=1), errors[np.arange(len(observed)), observed.argmin(axis=1)]
     bonus = (worst_errors * (False if preferred is None else preferred & (worst > worst[0])))[1:]
     handicap = 0 if eligible is None else 2 * ~eligible[1:]
@@ -86,11 +86,13 @@ def best_alternative(
     gaps = observed - worst[:, None]
     tied_gaps = _shrunk_gaps(gaps, np.hypot(errors, worst_errors[:, None]))
     # An accuracy is noisier the nearer it is to one half, so a group that is moved toward a tie is rescaled.
-    tied_spread = _standard_errors(worst[:, None] + tied_gaps, counts) / errors
+    tied_spread = (
+        _standard_errors(worst[:, None] + tied_gaps, counts) / errors if metric == "worst-group" else 1
+    )
     behind = worst[1:].max() - worst[1:]
     tied_behind = _shrunk_gaps(behind, np.hypot(worst_errors[1:], worst_errors[winner]))
     overestimates, underestimates = [], []
-    for noise in _noise(correct, groups, observed, rng):
+    for noise in draws:
         # The draws have the skew of one group's accuracy. The minimum of many tied groups has the opposite
         # skew, so both signs are tried.
         noise = np.stack([noise, -noise])

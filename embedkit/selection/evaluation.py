@@ -8,8 +8,10 @@ import numpy as np
 
 from embedkit.core.groups import by_class, groups_of
 from embedkit.core.head import Head, stacked_predictions
-from embedkit.core.metrics import GroupScore, Scores, group_scores, wilson_interval
+from embedkit.core.intervals import wilson_interval
+from embedkit.core.metrics import GroupScore, Scores, group_scores
 from embedkit.core.objective import Objective
+from embedkit.core.rows import Rows
 from embedkit.core.splits import Partition
 from embedkit.core.task import Features, Fit, Method, NotApplicable, make_task
 
@@ -102,7 +104,7 @@ def run_method(
     except NotApplicable as error:
         raise NotApplicable(f"{method.name} cannot run: {error}") from None
     inferred = None if fit.inferred is None else tuple(features.rows.ids[fit.inferred])
-    test = evaluate(fit.head, features, partition.test, partition.erm, fitted_rows(features, partition))
+    test = scores_on_test(fit.head, features, partition)
     notes = tuple(dict.fromkeys(task.notes))
     return Result(
         method.name,
@@ -117,6 +119,17 @@ def run_method(
     )
 
 
+def scores_on_test(head: Head, features: Features, partition: Partition) -> Scores:
+    """Score a head on the test rows.
+
+    Args:
+        head: The head to score.
+        features: The features and labels of all rows.
+        partition: The roles that the rows had in fitting it.
+    """
+    return evaluate(head, features, partition.test, partition.erm, fitted_rows(features, partition))
+
+
 def fitted_rows(features: Features, partition: Partition) -> np.ndarray:
     """The numbers of the rows that the backbone or any head may have learnt from.
 
@@ -126,6 +139,16 @@ def fitted_rows(features: Features, partition: Partition) -> np.ndarray:
     """
     held_out = partition.held_out
     return np.union1d(partition.erm, held_out[features.rows.labels.known[held_out]])
+
+
+def scored_rows(known: Rows, rows: np.ndarray) -> np.ndarray:
+    """Those of some rows that have a class, and that are in the target if enough are.
+
+    Args:
+        known: The whole data set.
+        rows: Row numbers.
+    """
+    return known.on_target(rows[known.labels.known[rows]])
 
 
 def correct(head: Head, features: Features, rows: np.ndarray) -> np.ndarray:
@@ -147,20 +170,32 @@ def evaluate(
     Args:
         head: The head to score.
         features: The features and labels of all rows.
-        rows: The row numbers to score. Those without a class are skipped.
+        rows: The row numbers to score, of which `scored_rows` are taken.
         train: The rows whose group shares give the train-weighted accuracy.
         fitted: The rows that the head or its backbone may have seen. None skips the check for copies.
     """
     known = features.rows
-    rows = rows[known.labels.known[rows]]
-    objective, hits = Objective.for_reporting(known.take(rows)), correct(head, features, rows)
-    scores = objective.score(hits, known.take(train))
+    rows = scored_rows(known, rows)
+    objective, predictions = (
+        Objective.for_reporting(known.take(rows), features.goal),
+        features.predictions(head, rows),
+    )
+    scores, hits = objective.score(predictions, known.take(train)), predictions.correct
     checks = _without_attribute(objective, hits, scores)
     checks += tuple(
         _with_unreadable(g, lost) for g in scores.groups if (lost := features.unreadable.get(g.name))
     )
     missing = scores.missing_groups
-    if known.has_attribute.any():
+    if objective.on_target:
+        # A group that deployment does not have is not missing.
+        assert known.target is not None
+        groups = groups_of(known.take(known.target))
+        missing = tuple(
+            name
+            for name, count in zip(groups.names, groups.counts(), strict=True)
+            if count and name in missing
+        )
+    elif known.has_attribute.any():
         # Test may lack groups that the other rows show, or every attribute.
         scored = {group.name for group in scores.groups}
         missing = tuple(dict.fromkeys([*missing, *(n for n in groups_of(known).names if n not in scored)]))

@@ -3,21 +3,24 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from embedkit.config import Goal
+from embedkit.core.gate import gate_failures
 from embedkit.core.head import Head
-from embedkit.core.metrics import GroupScore, Scores, gate_failures
+from embedkit.core.metrics import GroupScore, Scores
 from embedkit.digests import arrays_digest, fingerprint
 from embedkit.errors import EmbedkitError, unknown
 from embedkit.files import atomic_write, require_known_format, require_writable
 from embedkit.selection.bootstrap import Change
-from embedkit.selection.cross_validation import Recommendation
 from embedkit.selection.evaluation import Picked, Result
+from embedkit.selection.limits import TradeOff
+from embedkit.selection.recommendation import Recommendation
 
 FORMAT_VERSION = 2
 FILE_NAME = "results.parquet"
@@ -25,6 +28,10 @@ METADATA_KEY = b"embedkit"
 AVERAGES = ("worst_group_accuracy", "mean_accuracy", "train_weighted_accuracy")
 JSON_COLUMNS = ("settings", "picked", "inferred", "notes")
 HEAD_COLUMNS = ["head_weight", "head_bias"]
+FURTHER_SCORES = ("small_groups", "balanced_accuracy", "auroc", "rates", "gaps")  # share one JSON column
+# Endings of the names of results that are no method's own: a blend with the current head, and that head without
+# the threshold that all the others have.
+BLEND, UNCHANGED = "-blend", "-unchanged"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +48,10 @@ class Results:
         recommendation: None if it was switched off, or there was no choice.
         caveats: Reasons to trust the test scores less.
         estimates: By method, its accuracy on val in the groups of `annotate --attribute`, estimated from the answers.
+        goal: What the heads were judged by.
+        trade_off: The blends from the current head to the challenger's method, if its gain has a cost.
+        audit: By method, its test accuracy on attributes that were not fitted on, and on pairs of attributes.
+        confusion: By method, the number of test rows by true class and then by predicted class.
     """
 
     results: tuple[Result, ...]
@@ -52,6 +63,10 @@ class Results:
     recommendation: Recommendation | None = None
     caveats: tuple[str, ...] = ()
     estimates: Mapping[str, tuple[GroupScore, ...]] = field(default_factory=dict)
+    goal: Goal = field(default_factory=Goal)
+    trade_off: tuple[TradeOff, ...] = ()
+    audit: Mapping[str, tuple[GroupScore, ...]] = field(default_factory=dict)
+    confusion: Mapping[str, Mapping[str, Mapping[str, int]]] = field(default_factory=dict)
 
     @property
     def methods(self) -> list[str]:
@@ -89,6 +104,19 @@ class Results:
         return self.recommended or (self.results[0] if len(self.methods) == 1 else None)
 
     @property
+    def contrasted(self) -> list[Result]:
+        """The one or two results that reports compare, each with its first seed. Test scores play no part.
+
+        They are the head in use and then the one to replace it, or its challenger; or else the first two methods.
+        """
+        names = self.methods[:2]
+        if found := self.recommendation:
+            names = [found.current, found.challenger]
+            if found.current + UNCHANGED in self.methods:
+                names = [found.current + UNCHANGED, found.method]
+        return [self.of(name)[0] for name in names if name in self.methods]
+
+    @property
     def shows_inferred(self) -> bool:
         """Whether test was scored on inferred groups, and has no labelled ones."""
         return not self.grouped_by and bool(self.results[0].test.inferred_groups)
@@ -97,13 +125,13 @@ class Results:
         """Return why `shipped` fails a threshold, or an empty list. If `shipped` is None, every result must pass.
 
         Args:
-            fail_under: The lowest acceptable worst-group accuracy on test, from 0 to 1.
+            fail_under: The lowest acceptable value of the goal's metric on test, from 0 to 1.
         """
         runs = [self.shipped] if self.shipped else self.results
         return [
             f"{run.method} (seed {run.seed}) {reason}"
             for run in sorted(runs, key=lambda run: run.test.worst_group_accuracy)
-            for reason in gate_failures(run.test, fail_under)
+            for reason in gate_failures(run.test, fail_under, self.goal)
         ]
 
     def summary(self) -> dict[str, Any]:
@@ -117,6 +145,10 @@ class Results:
             "notes": self.notes,
             "caveats": self.caveats,
             "estimates": {method: list(map(asdict, groups)) for method, groups in self.estimates.items()},
+            "goal": asdict(self.goal),
+            "trade_off": list(map(asdict, self.trade_off)),
+            "audit": {method: list(map(asdict, groups)) for method, groups in self.audit.items()},
+            "confusion": dict(self.confusion),
             "recommendation": self.recommendation and asdict(self.recommendation),
         }
 
@@ -131,10 +163,10 @@ class Comparison:
 
     Attributes:
         results: Each cache's results, by its name.
-        leaders: Each cache's best method on val, and its worst-group accuracy there.
+        leaders: Each cache's best method on val, and its value of the metric there.
         best: The best cache on val. None if the caches were not compared.
         challenger: The best of the caches other than the first.
-        gain: The change in worst-group accuracy on val from the first cache to the challenger.
+        gain: The change in the metric on val from the first cache to the challenger.
     """
 
     results: Mapping[str, Results]
@@ -175,7 +207,7 @@ def _schema() -> Any:
             ("missing_groups", pa.list_(pa.string())),
             *((name, pa.list_(pa.struct(group))) for name in ("checks", "inferred_groups")),
             *((name, pa.int64()) for name in ("class_labels", "attribute_labels")),
-            *((name, pa.string()) for name in JSON_COLUMNS),
+            *((name, pa.string()) for name in (*JSON_COLUMNS, "further_scores")),
         ]
     )
 
@@ -246,7 +278,8 @@ def _record(result: Result) -> dict[str, Any]:
     return {
         "method": result.method,
         "seed": result.seed,
-        **values["test"],
+        **{name: value for name, value in values["test"].items() if name not in FURTHER_SCORES},
+        "further_scores": json.dumps({name: values["test"][name] for name in FURTHER_SCORES}),
         "class_labels": result.labels_used["class"],
         "attribute_labels": result.labels_used["attribute"],
         **{name: json.dumps(values[name], default=_plain) for name in JSON_COLUMNS},
@@ -284,17 +317,18 @@ def read_results(folder: str | Path) -> Results:
         if (checksum or summary["format_version"] > 1) and checksum != _checksum(summary, table):
             raise ValueError("it fails its checksum")
         records = zip(table.drop_columns(HEAD_COLUMNS).to_pylist(), *_heads(table).values(), strict=True)
+        runs = tuple(_result(record, weight, bias, summary["classes"]) for record, weight, bias in records)
+        kinds = {item.name: item.type for item in fields(Results) if item.name != "results"}
         return Results(
-            tuple(_result(record, weight, bias, summary["classes"]) for record, weight, bias in records),
-            tuple(summary["classes"]),
-            tuple(summary["grouped_by"]),
-            summary["cache"],
-            summary["skipped"],
-            tuple(summary["notes"]),
-            Recommendation.from_dict(summary["recommendation"]) if summary.get("recommendation") else None,
-            tuple(summary.get("caveats", ())),
-            {method: _groups(groups, []) for method, groups in summary.get("estimates", {}).items()},
+            runs, **{name: _as(kinds[name], value) for name, value in summary.items() if name in kinds}
         )
+
+
+def _as(kind: Any, value: Any) -> Any:
+    """Convert plain values to a declared type."""
+    import msgspec
+
+    return msgspec.convert(value, kind)
 
 
 @contextmanager
@@ -340,12 +374,17 @@ def _result(record: dict[str, Any], weight: np.ndarray, bias: np.ndarray, classe
     worst, mean, weighted = (record[name] for name in AVERAGES)
     missing = tuple(_name(name, classes) for name in record["missing_groups"])
     picked, inferred = json.loads(record["picked"]), json.loads(record["inferred"])
+    kinds = {item.name: item.type for item in fields(Scores)}
+    further = {
+        name: _as(kinds[name], value)
+        for name, value in json.loads(record.get("further_scores", "{}")).items()
+    }
     return Result(
         record["method"],
         record["seed"],
         json.loads(record["settings"]),
         {"class": record["class_labels"], "attribute": record["attribute_labels"]},
-        Scores(worst, mean, weighted, groups, missing, checks, inferred_groups),
+        Scores(worst, mean, weighted, groups, missing, checks, inferred_groups, **further),
         Head(weight.reshape(len(bias), -1).copy(), bias.copy()),
         picked and Picked(tuple(picked["ids"]), picked["groups"], picked["accuracy"]),
         None if inferred is None else tuple(inferred),

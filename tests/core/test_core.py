@@ -8,7 +8,8 @@ from scipy.stats import binomtest
 from sklearn.metrics import accuracy_score, recall_score
 
 from embedkit.core.groups import Groups, by_class, groups_of
-from embedkit.core.metrics import score, wilson_interval
+from embedkit.core.intervals import wilson_interval
+from embedkit.core.metrics import score
 from embedkit.core.rows import Categorical
 from embedkit.core.sampling import balanced_subset, balanced_weights, draw_batches
 from embedkit.core.splits import SCHEMES, make_partition

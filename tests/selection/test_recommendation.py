@@ -14,9 +14,9 @@ from benchmarks.intervals import WORLDS, simulate
 from embedkit import EmbedkitError, Fit, Head, Method
 from embedkit.catalog.methods import find_method
 from embedkit.core.groups import by_class
+from embedkit.core.predictions import Predictions
 from embedkit.core.rows import Categorical
 from embedkit.selection.bootstrap import best_alternative
-from embedkit.selection.cross_validation import Predictions
 from tests.loop import cache_of, world
 from tests.makers import shortcut_features
 
@@ -87,7 +87,7 @@ def test_a_preferred_method_wins_only_a_near_tie(hits, winner):
 
 
 def test_calibration_error_by_hand():
-    predictions = Predictions(np.array([1, 0, 1, 1], bool), np.array([1.0, 0.9, 0.65, 0.65]))
+    predictions = Predictions(None, np.array([1, 0, 1, 1], bool), np.array([1.0, 0.9, 0.65, 0.65]), None)
     assert predictions.calibration_error == pytest.approx(0.5 * 0.45 + 0.5 * 0.35)
 
 
