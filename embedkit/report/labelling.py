@@ -1,10 +1,10 @@
 """The offline page on which a person answers one question about each row."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from embedkit.data.tables import guard
-from embedkit.digests import fingerprint
 from embedkit.inputs.base import Example
 from embedkit.report.pages import embedded_picture, render
 
@@ -49,7 +49,7 @@ def labelling_page(
         text_names: The manifest's columns for the two texts of a pair.
     """
     job = {
-        "store": f"embedkit-{fingerprint(prompt.choices, [line[0] for line in lines], prompt.column)}",
+        "question": prompt.question or _question(prompt, examples[0]),
         "fileName": file_name,
         "header": header,
         "labelColumn": header.index(prompt.column),
@@ -67,7 +67,7 @@ def labelling_page(
             for item, line in zip(examples, lines, strict=True)
         ],
     }
-    return render("labelling.html", job=job, question=prompt.question or _question(prompt, examples[0]))
+    return render("labelling.html", job=job)
 
 
 def _question(prompt: Prompt, example: Example) -> str:
@@ -80,7 +80,9 @@ def _question(prompt: Prompt, example: Example) -> str:
 
 
 def _keys(choices: Sequence[str]) -> Sequence[str | None]:
-    """Each choice's keyboard key: its own name if all are digits. With over ten choices, names are typed."""
-    if len(choices) > len(DIGITS):
+    """Each choice's keyboard key, or None where names are typed. The key 2 never stands for another number."""
+    if set(choices) <= set(DIGITS):
+        return choices
+    if len(choices) > len(DIGITS) or any(re.fullmatch(r"[-+]?[\d.]+", choice) for choice in choices):
         return [None] * len(choices)
-    return choices if set(choices) <= set(DIGITS) else DIGITS[: len(choices)]
+    return DIGITS[: len(choices)]
