@@ -1,9 +1,9 @@
-"""`export`: the whole model with a new head, in its own library's format."""
+"""`export`: the whole model with a new head, in its own library's format and optionally as ONNX."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
@@ -16,19 +16,27 @@ from embedkit.core.task import partition_of
 from embedkit.data.manifest import Data, Manifest, unreadable_error
 from embedkit.data.reading import read_manifest
 from embedkit.digests import find
-from embedkit.errors import EmbedkitError, some
+from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.progress import log
 from embedkit.report.card import Exported, model_card
 from embedkit.report.wording import headline
 from embedkit.selection.evaluation import Result
 from embedkit.store.cache import Cache
-from embedkit.store.exported import exporting_to, require_replaceable, write_record, write_seen_rows
+from embedkit.store.exported import (
+    ONNX_NAME,
+    exporting_to,
+    require_replaceable,
+    write_record,
+    write_seen_rows,
+)
 from embedkit.store.results import Results, read_results
 from embedkit.store.sources import cache_of, data_of, require_same_labels, training_digests
 
 if TYPE_CHECKING:
     from embedkit.models.backbone import Backbone
 
+
+Format = Literal["native", "onnx"]
 
 CHECKED_ROWS = 64
 # How far the logits may lie from the cache's, as a share of their spread. The second is for a cache made
@@ -56,6 +64,7 @@ def export(
     output: str | Path,
     method: str | None = None,
     *,
+    format: Format = "native",
     seed: int | None = None,
     backbone: str | Path | None = None,
     checkpoint: str | Path | None = None,
@@ -63,7 +72,7 @@ def export(
     data: Any = None,
     root: str | Path | None = None,
 ) -> Exported:
-    """Write the model with its new head, in its own library's format.
+    """Write the model with its new head, for its own library or as ONNX.
 
     The folder appears only after it has been loaded again and has given the cache's predictions on raw inputs.
 
@@ -71,6 +80,8 @@ def export(
         results: A folder that `probe` wrote, or what it returned.
         output: The folder to write, such as repaired/.
         method: Whose head to take. By default, the recommended method's.
+        format: native is the format of the model's own library. onnx adds model.onnx, which takes preprocessed
+            inputs and gives a logit per class.
         seed: By default, the method's first.
         backbone: The model, if it has moved.
         checkpoint: Its weights, if they have moved.
@@ -83,8 +94,13 @@ def export(
 
     Raises:
         EmbedkitError: If the model, the cache or the labels have changed since `probe` ran, if no format can
-            hold the model, or if `output` holds other work.
+            hold the model, if ONNX's packages are missing or cannot convert it, or if `output` holds other work.
     """
+    require_choice("format", format, get_args(Format))
+    if format == "onnx":
+        from embedkit.models.onnx import require_onnx
+
+        require_onnx()
     results, output = results if isinstance(results, Results) else read_results(results), Path(output)
     result, provenance = _choose(results, method, seed), results.cache["provenance"]
     spec = _spec(provenance, backbone, checkpoint)
@@ -97,7 +113,7 @@ def export(
     _require_same_labels(source, examples)
     sample = _sample(source, examples)
 
-    from embedkit.models.export import call_arguments, with_head
+    from embedkit.models.export import call_arguments, plain_logits, with_head
     from embedkit.models.loaders import load_backbone, save_backbone
 
     model = _as_extracted(spec, provenance)
@@ -111,17 +127,24 @@ def export(
     with exporting_to(output) as folder:
         save_backbone(model, results.classes, folder)
         model = load_backbone(BackboneSpec(str(folder)))
+        logits = plain_logits(model, sample.manifest.inputs)
+        agreed = _check(logits, result, sample)
+        if format == "onnx":
+            agreed = _check(_add_onnx(model, logits, results, sample, folder), result, sample)
         exported = Exported(
             folder=output,
             library="sentence-transformers" if model.pooling else model.library,
+            format=format,
             kind=model.transform.kind.name,
             pairs=model.transform.kind.is_pair(sample.manifest.inputs[0]),
             arguments=call_arguments(model),
             result=result,
             checked=len(sample.manifest),
-            agreed=_check(model, result, sample),
+            agreed=agreed,
         )
-        card = model_card(exported, results, model.transform.describe())
+        card = model_card(
+            exported, results, model.transform.describe(), [path.name for path in folder.iterdir()]
+        )
         (folder / "README.md").write_text(card, encoding="utf-8")
         write_seen_rows(folder, _seen_rows(source, results, result, spec, examples))
         write_record(folder, _record(exported, results))
@@ -235,20 +258,42 @@ def _sample(cache: Cache, data: Data) -> _Sample:
     return _Sample(manifest.take(np.flatnonzero(places >= 0)), cache.values[places[places >= 0]], exact)
 
 
-def _check(model: "Backbone", result: Result, sample: _Sample) -> int:
-    """Count the predictions that agree with the cache's. Raise if the logits differ by more than rounding."""
-    from embedkit.models.export import plain_logits
+def _add_onnx(
+    model: "Backbone", native_logits: np.ndarray, results: Results, sample: _Sample, folder: Path
+) -> np.ndarray:
+    """Write the ONNX file, and return the logits that it gives on the sample."""
+    from embedkit.models.onnx import NATIVE_HINT, onnx_logits, write_onnx
 
-    found = _centred(plain_logits(model, sample.manifest.inputs))
-    expected = _centred(result.head.logits(sample.features))
-    distance = np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-6)
+    log.info("Converting the model to ONNX.")
+    inputs, path = sample.manifest.inputs, folder / ONNX_NAME
+    metadata = {"classes": results.classes, "preprocessing": model.transform.describe()}
+    write_onnx(model, inputs[0], metadata, path)
+    logits = onnx_logits(path, model.transform, inputs)
+    # The wide tolerance for an approximate cache could hide a faulty conversion.
+    if not (distance := _distance(logits, native_logits)) <= EXACT_TOLERANCE:
+        raise EmbedkitError(
+            f"The conversion to ONNX changes the logits by {distance:.1%}, so nothing was exported. {NATIVE_HINT}"
+        )
+    return logits
+
+
+def _check(logits: np.ndarray, result: Result, sample: _Sample) -> int:
+    """Count the predictions that agree with the cache's. Raise if the logits differ by more than rounding."""
+    expected = result.head.logits(sample.features)
+    distance = _distance(logits, expected)
     if not distance <= (EXACT_TOLERANCE if sample.exact else APPROXIMATE_TOLERANCE):
         hint = "The model cannot be saved faithfully; choose another."
         raise EmbedkitError(
             f"The saved model's logits differ from the cache's by {distance:.1%}, so nothing was exported. "
             + (hint if sample.exact else "Extract with --precision float32, and probe again.")
         )
-    return int(np.sum(found.argmax(axis=1) == expected.argmax(axis=1)))
+    return int(np.sum(logits.argmax(axis=1) == expected.argmax(axis=1)))
+
+
+def _distance(found: np.ndarray, expected: np.ndarray) -> float:
+    """How far logits lie from the expected ones, as a share of the spread of those."""
+    found, expected = _centred(found), _centred(expected)
+    return float(np.linalg.norm(found - expected)) / max(float(np.linalg.norm(expected)), 1e-6)
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:
@@ -259,6 +304,7 @@ def _record(exported: Exported, results: Results) -> dict[str, Any]:
     result = exported.result
     return {
         "library": exported.library,
+        "format": exported.format,
         "classes": results.classes,
         "pairs": exported.pairs,
         "method": result.method,

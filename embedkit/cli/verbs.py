@@ -184,8 +184,9 @@ def _annotate(options: Options) -> None:
 def _export(options: Options) -> None:
     done = embedkit.export(**options)
     result = done.result
+    model = "an ONNX model" if done.format == "onnx" else f"a {done.library} model"
     _show(
-        f"{options['output']}: a {done.library} model with the head of {result.method}, seed {result.seed}. Test "
+        f"{options['output']}: {model} with the head of {result.method}, seed {result.seed}. Test "
         f"accuracy: {result.test.worst_group_accuracy:.1%} on the worst group, {result.test.mean_accuracy:.1%} on "
         f"average.\nAfter reloading, its predictions match the cache's on {done.agreed} of {done.checked} raw inputs. "
         "Its README.md shows how to load it."
@@ -285,7 +286,7 @@ VERBS = {
         ["results"],
     ),
     "export": Verb(
-        "Write the model with its new head, in its own library's format.", "export", _export, ["results"]
+        "Write the model with its new head, for its own library or as ONNX.", "export", _export, ["results"]
     ),
     "predict": Verb(
         "Classify new pictures or texts.",

@@ -1,7 +1,7 @@
 """The model card of an export. Users' names are escaped as Markdown, and no local file is named."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from embedkit import __version__
 from embedkit.core.metrics import GroupScore
 from embedkit.inputs import KINDS, preprocessing_in_words
 from embedkit.report import wording
-from embedkit.report.usage import usage
+from embedkit.report.usage import onnx_usage, usage
 from embedkit.selection.evaluation import Result
 from embedkit.store.results import Results
 
@@ -25,6 +25,7 @@ class Exported:
     Attributes:
         folder: The model's folder.
         library: The library that loads it.
+        format: native, or onnx if the folder holds an ONNX file too.
         kind: The kind of input: picture or text.
         pairs: Whether an input is two texts.
         arguments: Keyword arguments that the model must be called with, besides its inputs.
@@ -35,6 +36,7 @@ class Exported:
 
     folder: Path
     library: str
+    format: str
     kind: str
     pairs: bool
     arguments: Mapping[str, bool]
@@ -43,18 +45,25 @@ class Exported:
     agreed: int
 
 
-def model_card(exported: Exported, results: Results, preprocessing: Mapping[str, Any]) -> str:
+def model_card(
+    exported: Exported, results: Results, preprocessing: Mapping[str, Any], files: Collection[str]
+) -> str:
     """Return the export's README in Markdown: its origin, code to use it, its results and its limits.
 
     Args:
         exported: The export.
         results: All results of the probe, for the classes, the baseline and the caveats.
         preprocessing: What the model's `Transform.describe` returned.
+        files: The names of the files in the export's folder.
     """
     task = KINDS[exported.kind].hub_task
-    code = usage(exported.library, exported.kind, exported.pairs, exported.arguments)
+    if exported.format == "onnx":
+        library, code = "onnx", onnx_usage(exported.kind, exported.pairs, files)
+    else:
+        library = exported.library
+        code = usage(library, exported.kind, exported.pairs, exported.arguments)
     parts = [
-        f"---\nlibrary_name: {exported.library}\npipeline_tag: {task}\ntags: [embedkit]\n---",
+        f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [embedkit]\n---",
         f"# A {exported.kind} classifier with a head from {_text(exported.result.method)}",
         _origin(exported.result, results),
         "## Use",

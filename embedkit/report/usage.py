@@ -1,6 +1,8 @@
 """The code in a model card, which runs an export without embedkit."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+
+from embedkit.store.exported import ONNX_NAME
 
 SIGNATURES = {  # by the kind of input, and whether it is a pair
     ("picture", False): "def classify(pictures):  # RGB pictures from Pillow\n",
@@ -75,6 +77,73 @@ SNIPPETS = {  # by library and kind of input: the code that loads the model, and
     ),
 }
 
+ONNX = """\
+import json
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime sends usage events to Microsoft
+
+import numpy as np
+import onnxruntime
+{imports}
+
+session = onnxruntime.InferenceSession(f"{{folder}}/{file}", providers=["CPUExecutionProvider"])
+metadata = session.get_modelmeta().custom_metadata_map
+classes, preprocessing = json.loads(metadata["classes"]), json.loads(metadata["preprocessing"])
+"""
+ONNX_LOGITS = """\
+    logits = session.run(["logits"], {item.name: inputs[item.name] for item in session.get_inputs()})[0]
+"""
+
+ONNX_PILLOW = """\
+
+
+def prepare(picture):
+    picture = ImageOps.exif_transpose(picture).convert("RGBA")
+    picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+    (height, width), (rows, columns) = preprocessing["resize"], preprocessing["crop"]
+    if not preprocessing["squash"]:
+        if picture.width * height >= picture.height * width:
+            width = int(height * picture.width / picture.height)
+        else:
+            height = int(width * picture.height / picture.width)
+    picture = picture.resize((width, height), Image.Resampling[preprocessing["interpolation"].upper()])
+    rounded = int if preprocessing["floor_crop"] else round
+    top, left = rounded((height - rows) / 2), rounded((width - columns) / 2)
+    pixels = np.asarray(picture.crop((left, top, left + columns, top + rows))) / 255
+    return ((pixels - preprocessing["mean"]) / preprocessing["std"]).transpose(2, 0, 1).astype(np.float32)
+"""
+ONNX_PILLOW_INPUTS = '    inputs = {"pixel_values": np.stack([prepare(picture) for picture in pictures])}\n'
+
+ONNX_TOKENIZERS = """\
+with open(f"{folder}/tokenizer_config.json", encoding="utf-8") as file:
+    settings = json.load(file)
+tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+tokenizer.enable_truncation(preprocessing["max_length"], direction=settings.get("truncation_side", "right"))
+tokenizer.enable_padding(pad_id=tokenizer.token_to_id(settings["pad_token"]))
+fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+"""
+ONNX_TOKENIZERS_INPUTS = """\
+    rows = tokenizer.encode_batch(texts)
+    inputs = {name: np.array([getattr(row, field) for row in rows], np.int64) for name, field in fields.items()}
+"""
+
+ONNX_TRANSFORMERS = "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
+ONNX_TRANSFORMERS_INPUTS = """\
+    encoded = tokenizer(texts, padding=True, truncation=True, return_attention_mask=True)
+    inputs = {name: np.array(values, np.int64) for name, values in encoded.items()}
+"""
+
+# By kind of input, in order of preference: the files needed, the import, the setup, and the lines that make
+# `inputs`. A tokenizer that is written in Python has no tokenizer.json.
+ONNX_SNIPPETS: dict[str, list[tuple[set[str], str, str, str]]] = {
+    "picture": [(set(), "from PIL import Image, ImageOps", ONNX_PILLOW, ONNX_PILLOW_INPUTS)],
+    "text": [
+        ({"tokenizer.json"}, "from tokenizers import Tokenizer", ONNX_TOKENIZERS, ONNX_TOKENIZERS_INPUTS),
+        (set(), "from transformers import AutoTokenizer", ONNX_TRANSFORMERS, ONNX_TRANSFORMERS_INPUTS),
+    ],
+}
+
 
 def usage(library: str, kind: str, pairs: bool, arguments: Mapping[str, bool]) -> str:
     """Return Python code that loads an export from `folder` without embedkit, and defines `classify`.
@@ -89,3 +158,16 @@ def usage(library: str, kind: str, pairs: bool, arguments: Mapping[str, bool]) -
     signature = SIGNATURES[kind, pairs]
     logits = logits.format(more="".join(f", {name}={value}" for name, value in arguments.items()))
     return f"{loading}\n\n@torch.no_grad()\n{signature}{logits}{RETURN_CLASSES}"
+
+
+def onnx_usage(kind: str, pairs: bool, files: Collection[str]) -> str:
+    """Return Python code that runs the ONNX file in `folder` without embedkit or torch, and defines `classify`.
+
+    Args:
+        kind: picture or text.
+        pairs: Whether an input is two texts.
+        files: The names of the files in the export's folder.
+    """
+    imports, setup, inputs = next(code for needed, *code in ONNX_SNIPPETS[kind] if needed <= set(files))
+    loading = ONNX.format(imports=imports, file=ONNX_NAME)
+    return f"{loading}{setup}\n\n{SIGNATURES[kind, pairs]}{inputs}{ONNX_LOGITS}{RETURN_CLASSES}"

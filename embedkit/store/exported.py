@@ -14,7 +14,7 @@ from embedkit.errors import EmbedkitError, some
 from embedkit.files import atomic_write, remove, require_known_format, write_lock
 
 RECORD_NAME, FORMAT_VERSION = "embedkit.json", 2
-SEEN_NAME, CARD_NAME = "seen-rows.bin", "README.md"
+SEEN_NAME, CARD_NAME, ONNX_NAME = "seen-rows.bin", "README.md", "model.onnx"
 REPAIRED_MODEL = "model"  # the export within the folder that `repair` writes
 SYSTEM_FILES = (".DS_Store", "Thumbs.db")
 

@@ -25,9 +25,10 @@ FLAGS = {
     "train": "--backbone -o --epochs --image-size --balance --seed --partition --attribute",
     "extract": "--backbone --checkpoint -o --precision --device --skip-unreadable --classes --early --ray",
     "import": "-o --attribute",
-    "probe": "--method --seeds --labels -o --json --fail-under --set",
-    "annotate": "-n -o --question --explain",
-    "export": "--method -o",
+    "probe": "--method --seeds --labels -o --json --fail-under --set --target --metric --max-cost "
+    "--min-group-size --positive --max-fpr --min-recall",
+    "annotate": "-n -o --question --explain --target",
+    "export": "--method -o --format",
     "predict": "-o",
     "report": "-o",
     "reproduce": "--data --dry-run --ray",
