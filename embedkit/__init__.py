@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from embedkit.api.demo import demo as demo
     from embedkit.api.discover import discover as discover
     from embedkit.api.download import download as download
+    from embedkit.api.evaluate import evaluate as evaluate
     from embedkit.api.export import export as export
     from embedkit.api.extract import extract as extract
     from embedkit.api.importing import import_features as import_features
@@ -44,6 +45,7 @@ _MODULES = {
     "demo": "api.demo",
     "discover": "api.discover",
     "download": "api.download",
+    "evaluate": "api.evaluate",
     "export": "api.export",
     "extract": "api.extract",
     "import_features": "api.importing",

@@ -16,8 +16,8 @@ from embedkit.core.rows import INFERRED, Rows
 from embedkit.core.sampling import stratified_draw, stream
 from embedkit.core.splits import Partition
 from embedkit.core.task import make_task
-from embedkit.data.manifest import Data, likeness_key, tidy
-from embedkit.data.tables import plain_name, write_csv
+from embedkit.data.manifest import Data
+from embedkit.data.tables import likeness_key, plain_name, tidy, write_csv
 from embedkit.errors import EmbedkitError, require_choice, require_positive, some
 from embedkit.files import write_text
 from embedkit.inputs.base import Example

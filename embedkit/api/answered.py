@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from embedkit.selection.cross_validation import CrossValidation
 from embedkit.selection.shift import random_part
 from embedkit.selection.stratified import StratifiedSample
 from embedkit.store.cache import Cache, open_cache, work_folder
-from embedkit.store.sources import find_columns
 
 WITHOUT_TARGET = Goal(target=NO_TARGET)
 
@@ -75,8 +75,10 @@ class AnsweredCache:
             log.warning("A newer extraction into %s is unfinished, so the older cache is used.", cache.path)
         sources = labels if isinstance(labels, list | tuple) else [] if labels is None else [labels]
         attributes, files = [attributes] if isinstance(attributes, str) else attributes, None
-        every_row, none = np.arange(len(cache.about.rows)), np.empty(0, int)
-        features = with_goal(cache.features, goal, lambda: find_columns(cache, every_row, data))
+        features, none = (
+            with_goal(cache.features, goal, partial(_other_columns, cache, data)),
+            np.empty(0, int),
+        )
         if not sources:
             rows = _with_attributes(features.rows, attributes)
             return cls(cache, replace(features, rows=rows), none, (), none, features.rows.attributes, None)
@@ -163,6 +165,12 @@ def unlabelled_target(rows: Rows) -> np.ndarray:
     if rows.target is None:
         return val[:0]
     return val[rows.target[val] & ~rows.labels.known[val] & ~rows.related(val, rows.in_split("train"))]
+
+
+def _other_columns(cache: Cache, data: Any) -> dict[str, list[str]]:
+    from embedkit.store.sources import find_columns  # which loads Pillow
+
+    return find_columns(cache, np.arange(len(cache.about.rows)), data)
 
 
 def _with_attributes(rows: Rows, names: Sequence[str]) -> Rows:

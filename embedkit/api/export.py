@@ -119,7 +119,11 @@ def export(
     model = _as_extracted(spec, provenance)
     if output.resolve() in [source.resolve() for source in model.sources]:
         raise EmbedkitError(f"{output} is the model that these results come from. Choose another -o.")
-    if (own := model.head()) and np.array_equal(own.weight, result.head.weight):
+    if (
+        (own := model.head())
+        and np.array_equal(own.weight, result.head.weight)
+        and np.array_equal(own.bias, result.head.bias)
+    ):
         log.warning(
             "The head of %s is the model's own, so this export is the model unchanged.", result.method
         )
@@ -162,7 +166,7 @@ def _choose(results: Results, method: str | None, seed: int | None) -> Result:
         if (
             recommendation
             and recommendation.method != recommendation.current
-            and recommendation.worst_group_accuracy.difference <= 0
+            and recommendation.gain.difference <= 0
             and not recommendation.inferred
         ):
             raise EmbedkitError(  # format version 1 could leave the current head out
@@ -227,7 +231,7 @@ def _seen_rows(cache: Cache, results: Results, result: Result, spec: BackboneSpe
     about, trained = cache.about, partition_of(cache.features, result.seed).erm
     assert about.digests is not None
     seen = np.isin(np.arange(len(about.rows)), trained)
-    if not (result.method in METHODS and METHODS[result.method].train_only):
+    if not (result.method in METHODS and METHODS[result.method].train_only) or "threshold" in result.settings:
         seen |= about.rows.labels.known & (about.rows.splits != SPLITS.index("test"))
         seen[results.cache.get("answered_rows", [])] = True
     digests = [about.digests[seen], training_digests(spec.name, spec.checkpoint)]

@@ -8,8 +8,7 @@ import numpy as np
 from embedkit.config import NO_TARGET, UNLABELLED, Goal
 from embedkit.core.rows import SPLITS, Categorical, Rows
 from embedkit.core.task import Features
-from embedkit.data.manifest import likeness_key, tidy
-from embedkit.data.tables import plain_name
+from embedkit.data.tables import likeness_key, plain_name, tidy
 from embedkit.errors import EmbedkitError, unknown
 from embedkit.selection.shift import unlabelled_differ
 

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,18 +86,12 @@ def predict(options: PredictOptions) -> Predictions:
     manifest = read_inputs(data)
     if output is not None:
         _require_replaceable(Path(output), data.source)
-    require_readable(
-        manifest, manifest.require_inputs().missing(manifest.inputs), skip_unreadable, UNREADABLE_HINT
-    )
-    backbone, classes = _classifier(str(options.model), manifest)
-
-    from embedkit.models.export import fast_logits
-    from embedkit.models.extract import warn_of_truncation
-
-    warn_of_truncation(backbone, manifest)
-    with progress("Predicting", len(manifest)) as advance:
-        logits, unreadable = fast_logits(backbone, manifest.inputs, options, advance)
-    _require_valid_logits(manifest, logits, unreadable, skip_unreadable)
+    backbone = load_classifier(BackboneSpec(str(options.model)), manifest, skip_unreadable)
+    if not backbone.trained_head or len(classes := backbone.class_names or ()) < 2:
+        raise EmbedkitError(
+            f"{options.model} has no head with named classes. Give a folder from `embedkit export` or `train`."
+        )
+    logits, unreadable = logits_of(backbone, manifest, options, skip_unreadable)
     ids = manifest.rows.ids
     found = Predictions(
         ids, classes, softmax(logits), {ids[row]: why for row, why in sorted(unreadable.items())}
@@ -147,9 +141,29 @@ def _require_replaceable(output: Path, source: Any) -> None:
         )
 
 
-def _require_valid_logits(
-    manifest: Manifest, logits: np.ndarray, unreadable: Mapping[int, str], skip_unreadable: bool
-) -> None:
+def logits_of(
+    backbone: "Backbone", manifest: Manifest, compute: Compute, skip_unreadable: bool
+) -> tuple[np.ndarray, Mapping[int, str]]:
+    """Run a classifier, with a progress bar. Its decisions are those of float32.
+
+    Args:
+        backbone: The classifier.
+        manifest: The inputs.
+        compute: The device, precision and batch size.
+        skip_unreadable: Whether an input may be unreadable.
+
+    Returns:
+        The logits as rows × classes, and by position why each unreadable row is NaN.
+
+    Raises:
+        EmbedkitError: If an input cannot be read, or an output is not finite.
+    """
+    from embedkit.models.export import fast_logits
+    from embedkit.models.extract import warn_of_truncation
+
+    warn_of_truncation(backbone, manifest)
+    with progress("Predicting", len(manifest)) as advance:
+        logits, unreadable = fast_logits(backbone, manifest.inputs, compute, advance)
     require_readable(manifest, unreadable, skip_unreadable, UNREADABLE_HINT)
     if broken := set(np.flatnonzero(~np.isfinite(logits).all(axis=1)).tolist()) - set(unreadable):
         raise EmbedkitError(
@@ -157,29 +171,39 @@ def _require_valid_logits(
         )
     if unreadable:
         log.warning("%s", unreadable_error(manifest, unreadable, "Their rows have no prediction."))
+    return logits, unreadable
 
 
-def _classifier(name: str, manifest: Manifest) -> tuple["Backbone", tuple[str, ...]]:
-    if ":" not in name and not Path(name).expanduser().is_dir():
+def load_classifier(spec: BackboneSpec, manifest: Manifest, skip_unreadable: bool) -> "Backbone":
+    """Load a model, after checking that the inputs exist.
+
+    Args:
+        spec: The model. Its name may be a folder that `repair` wrote.
+        manifest: The inputs.
+        skip_unreadable: Whether an input may be missing.
+
+    Raises:
+        EmbedkitError: If an input or the model is missing, or the model reads another kind of input.
+    """
+    require_readable(
+        manifest, manifest.require_inputs().missing(manifest.inputs), skip_unreadable, UNREADABLE_HINT
+    )
+    if ":" not in (name := spec.name) and not Path(name).expanduser().is_dir():
         raise EmbedkitError(f"There is no model folder {name}. Make one with `embedkit export`.")
     folder = model_folder(Path(name).expanduser())
     record = read_record(folder)
 
     from embedkit.models.loaders import load_backbone, require_same_kind
 
-    backbone = load_backbone(BackboneSpec(str(folder) if record else name))
+    backbone = load_backbone(replace(spec, name=str(folder)) if record else spec)
     require_same_kind(backbone, manifest)
-    if not backbone.trained_head or len(classes := backbone.class_names or ()) < 2:
-        raise EmbedkitError(
-            f"{name} has no head with named classes. Give a folder from `embedkit export` or `train`."
-        )
     if record and record.get("pairs") != backbone.transform.kind.is_pair(manifest.inputs[0]):
         raise EmbedkitError(
             f"{name} reads pairs of texts, but {manifest.source} has no second text. Name it with --text-pair-column."
             if record.get("pairs")
             else f"{name} reads single texts, but {manifest.source} has pairs. Remove the second column."
         )
-    return backbone, classes
+    return backbone
 
 
 def _lines(found: Predictions) -> Iterator[list[str]]:

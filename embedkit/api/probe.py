@@ -217,7 +217,7 @@ class Prober:
         if goal.has_threshold:
             results = with_thresholds(self.source, results, self.cross_validate(results))
         if recommend and len(results.methods) > 1:
-            preferred = [name for name, method in self.methods.items() if method.preferred]
+            preferred = self._preferred()
             candidates = self.cross_validate(results)
             results = with_recommendation(self.source, results, candidates, self.current.name, preferred)
             if goal.has_threshold and self.current.name in results.methods:
@@ -228,6 +228,21 @@ class Prober:
         results = replace(results, estimates=self._estimates(results))
         results = with_details(results, self.features, self.source.all_attributes)
         return with_caveats(results, self.features, self.source.partition(0), self._on_val(results))
+
+    def _preferred(self) -> list[str]:
+        """The methods that win a near tie. Those made for a target do so only where its groups cannot decide."""
+        preferred, validation = (
+            [own for own in self.methods.values() if own.preferred],
+            self.source.validation(),
+        )
+        by_mean = (
+            len(validation.rows)
+            and validation.objective.on_target
+            and validation.objective.metric != "worst-group"
+        )
+        return [
+            own.name for own in [own for own in preferred if own.needs_target == bool(by_mean)] or preferred
+        ]
 
     def _on_val(self, results: Results) -> tuple[GroupScore, ...]:
         """The shipped head's out-of-fold accuracy on the judged rows, in the groups that test is scored in."""

@@ -13,7 +13,7 @@ from embedkit.api.extract import ExtractOptions, extract_rows
 from embedkit.api.naming import read_words
 from embedkit.api.probe import probe
 from embedkit.api.report import write_report
-from embedkit.config import Compute, DataOptions, FeatureOptions, takes
+from embedkit.config import Compute, DataOptions, FeatureOptions, Goal, takes
 from embedkit.core.groups import groups_of
 from embedkit.core.rows import MISSING, SPLITS
 from embedkit.core.sampling import capped, stream
@@ -24,16 +24,20 @@ from embedkit.errors import EmbedkitError
 from embedkit.progress import log
 from embedkit.report.card import Exported
 from embedkit.report.pages import require_own_page
+from embedkit.selection.shift import random_order
 from embedkit.store import exported, results
 from embedkit.store.answers import require_no_labels
 from embedkit.store.findings import Findings
 from embedkit.store.run import is_run
 
 CACHE_NAME, GROUPS_NAME, RESULTS_NAME, REPORT_NAME = "features.h5", "groups.csv", "results", "report.html"
+UNLABELLED_ROWS = (
+    500  # enough to notice that they differ from the labelled ones, and for `annotate` to draw from
+)
 
 
 @dataclass(frozen=True)
-class RepairOptions(NamingOptions, Compute, FeatureOptions, DataOptions):
+class RepairOptions(Goal, NamingOptions, Compute, FeatureOptions, DataOptions):
     """The parameters of `repair`.
 
     Attributes:
@@ -110,7 +114,7 @@ def repair(options: RepairOptions) -> Repair:
         cache, folder / GROUPS_NAME, describe_with=options.describe_with, words=words, data=data, **shared
     )
     log.info("3/4 Comparing new last layers.")
-    found = probe(cache, output=folder / RESULTS_NAME, **shared)
+    found = probe(cache, output=folder / RESULTS_NAME, **shared, **options.only(Goal))
     report = write_report(found, folder / REPORT_NAME, data=data)
     log.info("4/4 Exporting the model.")
     return Repair(findings, found, report, export(found, folder / exported.REPAIRED_MODEL, data=data))
@@ -144,6 +148,8 @@ def _needed_rows(manifest: Manifest, digests: np.ndarray, unlabelled: bool, all_
                 "mark some rows that the model has not seen as each."
             )
     needed, train = rows.labels.known | unlabelled, rows.splits == SPLITS.index("train")
+    pool = np.flatnonzero(~needed & (rows.splits == SPLITS.index("val")))
+    needed[pool[random_order(rows.ids[pool])[:UNLABELLED_ROWS]]] = True
     if not all_train:
         places = np.flatnonzero(train & rows.labels.known)
         cells = groups_of(rows.take(places)).cells()

@@ -128,14 +128,13 @@ def _probe(
     Args:
         options: Those of `compare`.
         output: The results folder. By default results/NAME, or with --method results/NAME-METHOD.
-        fail_under: Exit with 3 unless the test rows show that every group reaches this accuracy, as in 0.8.
+        fail_under: Exit with 3 unless on test every group reaches this accuracy, or --metric this value, as in 0.8.
         json: Print one JSON document instead of tables.
     """
     from embedkit.report.console import comparison_view, results_view
     from embedkit.store.results import require_replaceable
 
-    if fail_under is not None and not 0 <= fail_under <= 1:
-        raise EmbedkitError(f"--fail-under takes a fraction from 0 to 1, as in 0.8, not {fail_under:g}.")
+    _require_fraction(fail_under)
     caches, named = list(map(Path, options.pop("caches"))), list(dict.fromkeys(options.get("methods", ())))
     several = len(caches) > 1
     if not output:  # a run of one method must not replace the results of a whole comparison
@@ -155,6 +154,39 @@ def _probe(
     else:
         _show(view)
         _show(f"Heads and results are in {output}.")
+    _gate(gated, fail_under)
+
+
+def _evaluate(options: Options, fail_under: float | None = None, json: bool = False) -> None:
+    """Print the scores, then apply the gate.
+
+    Args:
+        options: Those of `evaluate`.
+        fail_under: Exit with 3 unless every group reaches this accuracy, or --metric this value, as in 0.8.
+        json: Print one JSON document instead of tables.
+    """
+    from embedkit.report.console import results_view
+
+    _require_fraction(fail_under)
+    found = embedkit.evaluate(**options)
+    if json:
+        _show_json(found.to_dict())
+    else:
+        _show(results_view(found))
+        _show(
+            f"The report is {options['output']}."
+            if "output" in options
+            else "Add -o audit.html for a report."
+        )
+    _gate([found], fail_under)
+
+
+def _require_fraction(fail_under: float | None) -> None:
+    if fail_under is not None and not 0 <= fail_under <= 1:
+        raise EmbedkitError(f"--fail-under takes a fraction from 0 to 1, as in 0.8, not {fail_under:g}.")
+
+
+def _gate(gated: list[Any], fail_under: float | None) -> None:
     if fail_under is not None and (failures := [why for part in gated for why in part.failures(fail_under)]):
         print(printable("\n".join(f"Failed: {failure}" for failure in failures[:2])), file=sys.stderr)
         raise Exit(GATE_FAILED)
@@ -296,6 +328,14 @@ VERBS = {
         "data",
         LABEL_OPTIONS,
         ["output"],
+    ),
+    "evaluate": Verb(
+        "Audit a finished model by group, on new labelled data.",
+        "evaluate",
+        _evaluate,
+        ["model", "data"],
+        "data",
+        ("split_seed", "allow_overlap", "held_out"),
     ),
     "download": Verb(
         "Fetch a benchmark, or learn which files to put where.", "download", _download, ["benchmark"]

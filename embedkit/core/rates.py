@@ -70,7 +70,7 @@ def placements(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
 def auroc(scores: np.ndarray, positive: np.ndarray, clusters: np.ndarray | None = None) -> Rate | None:
     """The area under the ROC curve, or None if all rows are on one side.
 
-    The interval is Wilson's, for the sample size that would give DeLong's variance.
+    The interval is Wilson's, for the sample size that would give DeLong's variance, or Hanley and McNeil's if larger.
 
     Args:
         scores: Higher for a row that is more likely positive.
@@ -83,8 +83,9 @@ def auroc(scores: np.ndarray, positive: np.ndarray, clusters: np.ndarray | None 
     shares, sizes = placements(scores, positive), sides.effective_counts()
     value = float(shares[positive].mean())
     variance = shares[~positive].var() / max(sizes[0] - 1, 1) + shares[positive].var() / max(sizes[1] - 1, 1)
-    # A few rows that are nearly separated understate the variance.
-    size = float(min(value * (1 - value) / variance, 2 * sizes.sum()) if variance else sizes.min())
+    # A few rows that are nearly separated understate DeLong's variance, but not Hanley and McNeil's.
+    smooth = sizes.prod() / (1 + (sizes.mean() - 1) * ((1 - value) / (2 - value) + value / (1 + value)))
+    size = float(min(value * (1 - value) / variance, smooth) if variance else smooth)
     return Rate(value, wilson_interval(value * size, size), int(sides.counts().min()))
 
 

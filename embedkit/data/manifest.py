@@ -1,7 +1,5 @@
 """`Data`, which says where the examples are, and `Manifest`, their table after checking and encoding."""
 
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from embedkit.core.rows import Categorical, Rows
-from embedkit.data.tables import Table
+from embedkit.data.tables import Table, likeness_key, tidy
 from embedkit.digests import value_digests
 from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.inputs import KINDS
@@ -207,25 +205,6 @@ def manifest_from_table(table: Table, data: Data, root: Path, need_labels: bool 
         subjects=_subjects(table, data.subject) if data.subject else None,
         held_out=data.held_out,
     )
-
-
-def tidy(value: str) -> str:
-    """Strip surrounding spaces, and normalise accents to Unicode NFC.
-
-    Args:
-        value: A label, an attribute value or an id.
-    """
-    return unicodedata.normalize("NFC", value.strip())
-
-
-def likeness_key(value: str) -> str:
-    """Return a key that is equal for values that people would take for the same: `Cat` and `cat`, `1` and `1.0`.
-
-    Args:
-        value: A cell's text.
-    """
-    plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain.removesuffix(".") or plain)
 
 
 def _categorical(table: Table, name: str, most: int) -> Categorical:

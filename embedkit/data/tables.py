@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -72,6 +73,25 @@ def plain_name(name: Any) -> str:
         name: A header cell of any type.
     """
     return re.sub(r"[\s_-]+", "_", _text(name).replace("\ufeff", "").strip().casefold())
+
+
+def tidy(value: str) -> str:
+    """Strip surrounding spaces, and normalise accents to Unicode NFC.
+
+    Args:
+        value: A label, an attribute value or an id.
+    """
+    return unicodedata.normalize("NFC", value.strip())
+
+
+def likeness_key(value: str) -> str:
+    """Return a key that is equal for values that people would take for the same: `Cat` and `cat`, `1` and `1.0`.
+
+    Args:
+        value: A cell's text.
+    """
+    plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain.removesuffix(".") or plain)
 
 
 def read_table(source: Any, wanted: Collection[str], encoding: str = "utf-8") -> Table:

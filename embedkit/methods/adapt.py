@@ -26,6 +26,8 @@ GUESSED_SHARE, SHARPNESS = (
 def adapt(task: Task) -> Fit:
     """Fit the target's labelled rows along the directions in which it differs from the others, then self-train once.
 
+    Without a target, val stands for it.
+
     Args:
         task: The features, labels and partition.
 
@@ -34,6 +36,7 @@ def adapt(task: Task) -> Fit:
     """
     seen = np.union1d(task.partition.erm, task.partition.held_out)
     target, labelled = task.labels.in_target(seen), task.labels.with_class(seen)
+    target = target if len(target) else task.partition.held_out
     if len(np.intersect1d(target, labelled)) < FEWEST_LABELS:
         raise NotApplicable(
             f"under {FEWEST_LABELS} labelled rows stand for deployment. Name them with --target, or label some with "

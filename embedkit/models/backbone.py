@@ -11,7 +11,7 @@ from torch import nn
 
 from embedkit.config import BackboneSpec
 from embedkit.core.head import Head
-from embedkit.data.manifest import likeness_key, tidy
+from embedkit.data.tables import likeness_key, tidy
 from embedkit.digests import arrays_digest, fingerprint
 from embedkit.errors import EmbedkitError, some
 from embedkit.inputs.base import Batch, Transform

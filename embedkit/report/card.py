@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from embedkit import __version__
+from embedkit.config import NO_TARGET
 from embedkit.core.metrics import GroupScore
+from embedkit.core.objective import METRIC_NAMES
 from embedkit.inputs import KINDS, preprocessing_in_words
 from embedkit.report import wording
 from embedkit.report.usage import onnx_usage, usage
@@ -111,13 +113,11 @@ def _results(result: Result, results: Results) -> Iterator[str]:
     recommendation = results.recommendation
     if (
         recommendation
-        and recommendation.current != result.method
         and recommendation.current in results.methods
+        and results.contrasted[0].method != result.method
     ):
-        shown = {
-            f"before ({_text(recommendation.current)})": results.of(recommendation.current)[0].test,
-            **shown,
-        }
+        shown = {f"before ({_text(results.contrasted[0].method)})": results.contrasted[0].test, **shown}
+    yield from map(_text, results.caveats)
     yield "Accuracy in % on the test rows, with 95% intervals. No test label was used to fit the head."
     groups = zip(*(scores.groups for scores in shown.values()), strict=True)
     yield _table(
@@ -139,14 +139,27 @@ def _results(result: Result, results: Results) -> Iterator[str]:
         yield _table(["inferred group", "rows", *shown], lines)
     if result.test.missing_groups:
         yield f"Not scored, because they have no test rows: {_text('; '.join(result.test.missing_groups))}."
-    yield from map(_text, results.caveats)
+    if result.test.small_groups:
+        yield f"Too small to count as the worst group: {_text('; '.join(result.test.small_groups))}."
+    if results.goal.metric in ("balanced", "auroc"):
+        value = wording.percent([result.test.value(results.goal.metric)])
+        yield f"Its {METRIC_NAMES[results.goal.metric]} is {value}%."
+    if rates := wording.rate_lines(result.test):
+        yield f"Detecting the class {_text(results.goal.positive)}, in %, with 95% intervals:"
+        yield _table(wording.RATE_HEADINGS, ([_text(name), *cells] for name, *cells in rates))
+    if results.goal.target not in ("auto", NO_TARGET):
+        yield f"The rows that stood for deployment: {_text(results.goal.target)}."
+    if "threshold" in result.settings:
+        yield "A threshold is part of the last layer's bias, so the largest logit is the decision."
+    if "threshold" in result.settings or result is results.recommended:
+        yield from map(_text, wording.limits(results.goal))
     if (
         recommendation
         and recommendation.challenger == result.method
-        and (gain := recommendation.worst_group_accuracy).interval
+        and (gain := recommendation.gain).interval
     ):
         yield (
-            f"On {recommendation.rows:,} validation rows, the method changed {wording.worst(recommendation)} by "
+            f"On {recommendation.rows:,} validation rows, the method changed {wording.metric_name(recommendation)} by "
             f"{100 * (gain.after - gain.before):+.1f} points (95% interval {100 * gain.interval[0]:+.1f} to "
             f"{100 * gain.interval[1]:+.1f}): {'a' if recommendation.reliable else 'no'} reliable gain."
         )

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from embedkit.core.metrics import GroupScore
+from embedkit.core.objective import METRIC_NAMES
 from embedkit.core.rows import SPLITS
 from embedkit.inputs import preprocessing_in_words
 from embedkit.report import wording
@@ -45,12 +46,14 @@ def results_view(results: Results) -> RenderableType:
         results: The results. With one method, its groups are listed in full, the worst first.
     """
     by_method = {name: results.of(name) for name in results.methods}
-    lines = [_summary_line(name, runs) for name, runs in by_method.items()]
+    further = [metric for metric in ("balanced", "auroc") if metric == results.goal.metric]
+    lines = [_summary_line(name, runs, further) for name, runs in by_method.items()]
     varies = any("±" in str(cell) for line in lines for cell in line[1:])
     seeds = max(map(len, by_method.values()))
     title = "Test accuracy in %" + (f", mean ± standard deviation over {seeds} seeds" if varies else "")
     headings = [
         "method",
+        *(METRIC_NAMES[metric].removesuffix(" accuracy") for metric in further),
         "worst group" if results.grouped_by else "worst class",
         "mean",
         "train-weighted",
@@ -67,14 +70,20 @@ def results_view(results: Results) -> RenderableType:
         *(_groups_view(results) if len(by_method) > 1 else _single_method_view(results)),
         *(_groups_view(results, inferred=True) if results.shows_inferred else []),
         *_estimates_view(results),
+        *_audit_view(results),
+        *_rates_view(results),
+        *_confusion_view(results),
         *(Text(note, "yellow") for note in notes),
         *_verdict_view(results),
     )
 
 
-def _summary_line(name: str, runs: Sequence[Result]) -> list[str | Text]:
-    worst, *others = summary_cells(runs)
-    return [name, Text(worst, "bold"), *others]
+def _summary_line(name: str, runs: Sequence[Result], further: Sequence[str]) -> list[str | Text]:
+    first, *others = (
+        *(percent([run.test.value(metric) for run in runs]) for metric in further),
+        *summary_cells(runs),
+    )
+    return [name, Text(first, "bold"), *others]
 
 
 def _groups_title(results: Results) -> str:
@@ -82,15 +91,16 @@ def _groups_title(results: Results) -> str:
 
 
 def _interval(group: GroupScore) -> str:
-    return "–".join(f"{100 * end:.0f}" for end in group.interval)
+    return wording.interval(group.interval)
 
 
 def _single_method_view(results: Results) -> list[RenderableType]:
     """Every group of one method, the worst first."""
-    groups = sorted(over_seeds(results.results), key=lambda group: group.accuracy)
+    small = set(results.results[0].test.small_groups)
+    groups = sorted(over_seeds(results.results), key=lambda group: (group.name in small, group.accuracy))
 
     def line(group: GroupScore) -> list[str | Text]:
-        style = "bold red" if group.accuracy == groups[0].accuracy else ""
+        style = "dim" if group.name in small else "bold red" if group.accuracy == groups[0].accuracy else ""
         bar = ("█" * round(BAR_WIDTH * group.accuracy)).ljust(BAR_WIDTH, "·")
         accuracy = Text(percent([group.accuracy]), style)
         return [
@@ -112,13 +122,16 @@ def _single_method_view(results: Results) -> list[RenderableType]:
 def _groups_view(results: Results, inferred: bool = False) -> list[RenderableType]:
     scores = {name: over_seeds(results.of(name), inferred) for name in results.methods}
     groups = next(iter(scores.values()))
+    small = set(results.results[0].test.small_groups)
     hardest = sorted(
-        range(len(groups)), key=lambda index: min(own[index].accuracy for own in scores.values())
+        range(len(groups)),
+        key=lambda index: (groups[index].name in small, min(own[index].accuracy for own in scores.values())),
     )
     shown = sorted(hardest[:MOST_GROUP_COLUMNS])
 
     def cell(own: list[GroupScore], index: int) -> Text:
-        style = "bold red" if own[index].accuracy == min(group.accuracy for group in own) else ""
+        worst = min(own, key=lambda group: (group.name in small, group.accuracy))
+        style = "bold red" if own[index].accuracy == worst.accuracy else ""
         return Text.assemble(
             (f"{100 * own[index].accuracy:.0f}", style), (f" ({_interval(own[index])})", "dim")
         )
@@ -138,19 +151,53 @@ def _groups_view(results: Results, inferred: bool = False) -> list[RenderableTyp
     return [Text(title, "bold"), table(["method", *map(heading, shown)], lines)]
 
 
-def _estimates_view(results: Results) -> list[RenderableType]:
-    if not (estimates := wording.estimates(results)):
-        return []
+def _by_head_view(
+    title: str, count: str, by_head: Mapping[str, Sequence[GroupScore]]
+) -> list[RenderableType]:
+    groups = sorted(zip(*by_head.values(), strict=True), key=lambda same: same[-1].accuracy)
     lines = (
         [
             same[0].name,
-            str(same[0].count),
+            f"{same[0].count:,}",
             *(f"{100 * group.accuracy:.0f} ({_interval(group)})" for group in same),
         ]
-        for same in sorted(zip(*estimates.values(), strict=True), key=lambda same: same[0].accuracy)
+        for same in groups[:MOST_SLICES]
     )
+    cut = (
+        f" (the worst {MOST_SLICES} of {len(groups):,}; --json has all)" if len(groups) > MOST_SLICES else ""
+    )
+    return [Text(title + cut, "bold"), table(["group", count, *by_head], lines)] if groups else []
+
+
+def _estimates_view(results: Results) -> list[RenderableType]:
     title = "Val accuracy in %, estimated from the answers, with 95% intervals"
-    return [Text(title, "bold"), table(["group", "answers", *estimates], lines)]
+    return _by_head_view(title, "answers", wording.estimates(results))
+
+
+def _audit_view(results: Results) -> list[RenderableType]:
+    return _by_head_view("Further groups, which decide nothing", "rows", results.audit)
+
+
+def _rates_view(results: Results) -> list[RenderableType]:
+    run = results.shipped or results.results[0]
+    if not (lines := wording.rate_lines(run.test)):
+        return []
+    title = f"{run.method} detecting {results.goal.positive!r} on test, in %, with 95% intervals"
+    shown = (
+        lines if len(lines) <= MOST_LINES else [*lines[:MOST_LINES], ["and more; --json has all"], lines[-1]]
+    )
+    return [
+        Text(title, "bold"),
+        table(wording.RATE_HEADINGS, shown),
+        *map(Text, wording.limits(results.goal)),
+    ]
+
+
+def _confusion_view(results: Results) -> list[RenderableType]:
+    if len(results.methods) > 1 or not results.confusion:
+        return []
+    headings, *lines = wording.confusion_table(results.confusion[results.methods[0]], results.classes)
+    return [Text("Test rows by true and predicted class", "bold"), table(headings, lines)]
 
 
 def findings_view(findings: Findings) -> RenderableType:
@@ -165,7 +212,7 @@ def findings_view(findings: Findings) -> RenderableType:
             f"{len(own.ids):,}",
             f"{own.measured:,}",
             Text(percent([own.accuracy]), "bold red"),
-            "–".join(f"{100 * end:.0f}" for end in own.interval),
+            wording.interval(own.interval),
             percent([own.rest_accuracy]),
         ]
         for number, own in enumerate(findings.slices[:MOST_SLICES], 1)
@@ -190,8 +237,8 @@ def _verdict_view(results: Results) -> list[RenderableType]:
     )
     return [
         Text(),
-        Text(wording.headline(recommendation), "bold green" if recommendation.reliable else "bold yellow"),
         *caveats,
+        Text(wording.headline(recommendation), "bold green" if recommendation.reliable else "bold yellow"),
         table(
             ["on val, in %", recommendation.current, recommendation.challenger, "change", "95% interval"],
             lines,
@@ -216,13 +263,13 @@ def comparison_view(comparison: Comparison) -> RenderableType:
         for name, (method, value) in comparison.leaders.items()
     )
     gain, first = comparison.gain, next(iter(comparison.results.values())).recommendation
-    group = "inferred group" if first and first.inferred else "group"
+    metric = wording.metric_name(first) if first else METRIC_NAMES["worst-group"]
     words = (
         f"Best on val: {comparison.best}. {comparison.challenger} against {next(iter(comparison.results))}: "
-        f"{wording.points(gain.difference)} points in the worst {group} (95% interval {wording.span(gain)})"
+        f"{wording.points(gain.difference)} points in {metric} (95% interval {wording.span(gain)})"
         f"{'' if gain.reliable and comparison.best == comparison.challenger else ', so no reliable gain'}."
     )
-    headings = ["cache", "best method", "val\nworst group", "test\nworst group", "test\nmean"]
+    headings = ["cache", "best method", f"val\n{metric}", "test\nworst group", "test\nmean"]
     return Group(
         *parts, Text("The caches, in %", "bold"), table(headings, lines, left=2), Text(words, "bold")
     )

@@ -1,27 +1,26 @@
 """The report: a verdict and its evidence, as one page."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
-from statistics import fmean
+from pathlib import PureWindowsPath
 from typing import Any
 
+from embedkit.config import NO_TARGET
 from embedkit.core.metrics import GroupScore
 from embedkit.inputs.base import Example
 from embedkit.report import wording
 from embedkit.report.pages import embedded_picture, render
+from embedkit.report.plots import Scatter, scatter
+from embedkit.report.summary import summarise
 from embedkit.report.wording import percent, summary_cells
 from embedkit.selection.evaluation import Result
 from embedkit.store.findings import Findings
-from embedkit.store.results import Results
+from embedkit.store.results import BLEND, Results
 
 THUMBNAIL_SIDE = 224
 LONGEST_TEXT = 400  # characters
-OPEN_GROUPS = 16  # further groups are collapsed
-
-LEFT, RIGHT, TOP, BOTTOM = 48, 330, 14, 262  # the plotting area, within the drawing
-NAME_SPACING = 15
+OPEN_GROUPS = 16  # further groups are collapsed, unless they get worse
+LISTED_DIFFERENCES = 3  # on each side of the first screen
 
 
 @dataclass(frozen=True)
@@ -77,19 +76,6 @@ class Section:
     slice_galleries: Sequence[Gallery] = ()
 
 
-def contrasted(results: Results) -> list[Result]:
-    """Return the one or two results that the report compares, each with its first seed.
-
-    They are the current head and its challenger, or else the first two methods. Test scores play no part.
-
-    Args:
-        results: All results of one probe.
-    """
-    recommendation = results.recommendation
-    names = [recommendation.current, recommendation.challenger] if recommendation else results.methods[:2]
-    return [results.of(name)[0] for name in names if name in results.methods]
-
-
 def report_page(sections: Sequence[Section]) -> str:
     """Return the report as one self-contained HTML page.
 
@@ -104,36 +90,77 @@ def report_page(sections: Sequence[Section]) -> str:
         thumbnail=lambda path: embedded_picture(path, THUMBNAIL_SIDE),
         longest_text=LONGEST_TEXT,
         open_groups=OPEN_GROUPS,
+        listed_differences=LISTED_DIFFERENCES,
+        short_name=_name,
     )
 
 
 def _section_context(section: Section) -> dict[str, Any]:
-    results, runs = section.results, contrasted(section.results)
-    by_method = {name: results.of(name) for name in results.methods}
-    means = {
-        name: (fmean(r.test.mean_accuracy for r in own), fmean(r.test.worst_group_accuracy for r in own))
-        for name, own in by_method.items()
-    }
+    results, runs = section.results, section.results.contrasted
+    found, firsts = results.recommendation, {name: results.of(name)[0] for name in results.methods}
+    figures = {name: (run.test.mean_accuracy, run.test.worst_group_accuracy) for name, run in firsts.items()}
+    roles = [run.method for run in runs]
+    if found and len(runs) == 2:
+        roles = ["Current", "Alternative" if runs[1].method != found.method else "New"]
     return vars(section) | {
-        "recommendation": results.recommendation,
+        "summary": summarise(results),
+        "recommendation": found,
         "runs": runs,
+        "roles": roles,
         "sides": dict(zip([run.method for run in reversed(runs)], ("after", "before"), strict=False)),
-        "groups": _worst_first(run.test.groups for run in runs),
-        "inferred": _worst_first(run.test.inferred_groups for run in runs) if results.shows_inferred else [],
-        "estimates": _worst_first(wording.estimates(results).values()),
-        "methods": {name: summary_cells(own) for name, own in by_method.items()},
-        "plot": scatter(means) if len(means) > 1 else None,
+        "groups": _group_lines((run.test.groups for run in runs), runs[0].test.small_groups),
+        "inferred": _group_lines(run.test.inferred_groups for run in runs if results.shows_inferred),
+        "estimates": _group_lines(wording.estimates(results).values()),
+        "audit": _group_lines(results.audit.values()),
+        "methods": {
+            name: [*summary_cells([run]), _other_seeds(results.of(name))] for name, run in firsts.items()
+        },
+        "plot": scatter(figures) if len(figures) > 1 else None,
+        "trade_off": _trade_off(results),
         "provenance": {name: value for name, value in _provenance(results, runs).items() if value},
     }
 
 
-def _worst_first(by_head: Iterable[Sequence[GroupScore]]) -> list[tuple[GroupScore, ...]]:
-    """Each group's score under each head, in order of the first head's accuracy."""
-    return sorted(zip(*by_head, strict=True), key=lambda same: same[0].accuracy)
+@dataclass(frozen=True)
+class GroupLine:
+    """One line of a table of groups.
+
+    Attributes:
+        scores: The group's score under each head.
+        small: Whether it has too few rows to decide.
+        folded: Whether it is hidden until the reader asks for it.
+    """
+
+    scores: Sequence[GroupScore]
+    small: bool
+    folded: bool
+
+
+def _group_lines(by_head: Iterable[Sequence[GroupScore]], small: Sequence[str] = ()) -> list[GroupLine]:
+    """The groups in order of the first head's accuracy, the small ones last. One that gets worse is never folded."""
+    groups = sorted(zip(*by_head, strict=True), key=lambda same: (same[0].name in small, same[0].accuracy))
+    return [
+        GroupLine(same, same[0].name in small, place >= OPEN_GROUPS and same[-1].accuracy >= same[0].accuracy)
+        for place, same in enumerate(groups)
+    ]
+
+
+def _other_seeds(runs: Sequence[Result]) -> str:
+    values = sorted(run.test.worst_group_accuracy for run in runs)
+    return wording.interval((values[0], values[-1])) if values[0] < values[-1] else ""
+
+
+def _trade_off(results: Results) -> Scatter | None:
+    found = results.recommendation
+    if not (found and found.like_train and results.trade_off):
+        return None
+    curve = [(found.like_train.before - own.cost, own.value) for own in results.trade_off]
+    points = {found.current: curve[0], found.challenger.removesuffix(BLEND): curve[-1]}
+    return scatter(points | {found.challenger: (found.like_train.after, found.gain.after)}, curve)
 
 
 def _provenance(results: Results, runs: Sequence[Result]) -> dict[str, Any]:
-    """The provenance table. It gives file names without their folders, because reports are shared."""
+    """The provenance table."""
     provenance = results.cache["provenance"]
     run, spec = provenance.get("run") or {}, provenance.get("spec") or {}
     split_seed = provenance.get("split_seed")
@@ -146,7 +173,9 @@ def _provenance(results: Results, runs: Sequence[Result]) -> dict[str, Any]:
         "Precision": (provenance.get("tuning") or {}).get("precision"),
         "Data": _name((provenance.get("data") or {}).get("source")),
         "Split": split_seed is not None and f"made by embedkit with seed {split_seed}",
-        "Cache": f"{_name(results.cache['path'])}, identity {results.cache['identity']}",
+        "Target": results.goal.target not in ("auto", NO_TARGET) and results.goal.target,
+        "Cache": "identity" in results.cache
+        and f"{_name(results.cache['path'])}, identity {results.cache['identity']}",
         "Answers": results.cache.get("answers")
         and f"{results.cache['answers']:,} rows labelled through annotate",
         "Seeds": "; ".join(
@@ -158,80 +187,10 @@ def _provenance(results: Results, runs: Sequence[Result]) -> dict[str, Any]:
 
 
 def _name(source: str | None) -> str | None:
-    return source and (PurePath(source).name if PurePath(source).is_absolute() or ":/" in source else source)
+    """A name without its folders, if it is an absolute path. Reports are shared, and folders tell who wrote them."""
+    path = PureWindowsPath(source or "")  # which reads both kinds of separator
+    return source and (path.name if path.root or ":/" in source else source)
 
 
 def _pairs(values: Mapping[str, Any] | None) -> str:
     return ", ".join(f"{name} {value}" for name, value in (values or {}).items())
-
-
-@dataclass(frozen=True)
-class Point:
-    """One method in the scatter plot, in SVG coordinates.
-
-    Attributes:
-        name: Its label.
-        x: The horizontal position of its marker.
-        y: The vertical position of its marker, from the top.
-        name_y: That of its label. Labels form a column at the right, where they cannot overlap.
-    """
-
-    name: str
-    x: float
-    y: float
-    name_y: float
-
-
-@dataclass(frozen=True)
-class Scatter:
-    """The layout of a scatter plot, in SVG coordinates.
-
-    Attributes:
-        points: The points, the highest first.
-        x_ticks: The position of each tick on the horizontal axis, by its percentage.
-        y_ticks: The same for the vertical axis.
-        height: The height of the drawing, which grows to fit the labels.
-        left: The left edge of the plotting area.
-        right: Its right edge.
-        top: Its top edge.
-        bottom: Its bottom edge.
-    """
-
-    points: list[Point]
-    x_ticks: dict[int, float]
-    y_ticks: dict[int, float]
-    height: float
-    left: int = LEFT
-    right: int = RIGHT
-    top: int = TOP
-    bottom: int = BOTTOM
-
-
-def scatter(values: Mapping[str, tuple[float, float]]) -> Scatter:
-    """Lay out a scatter plot whose labels do not overlap.
-
-    Args:
-        values: Each point's x and y as fractions, by its label.
-    """
-    names = sorted(values, key=lambda name: -values[name][1])
-    xs, x_ticks = _axis([values[name][0] for name in names], LEFT, RIGHT)
-    ys, y_ticks = _axis([values[name][1] for name in names], BOTTOM, TOP)
-    name_ys: list[float] = []
-    for rank, y in enumerate(ys):
-        highest = name_ys[-1] + NAME_SPACING if name_ys else TOP
-        name_ys.append(max(highest, min(y, BOTTOM - NAME_SPACING * (len(ys) - 1 - rank))))
-    points = [Point(*parts) for parts in zip(names, xs, ys, name_ys, strict=True)]
-    return Scatter(points, x_ticks, y_ticks, max(BOTTOM + 42, name_ys[-1] + NAME_SPACING))
-
-
-def _axis(fractions: Sequence[float], start: int, end: int) -> tuple[list[float], dict[int, float]]:
-    """The positions of the values along an axis, and of ticks at round percentages that cover them."""
-    least, most = 100 * min(fractions), 100 * max(fractions)
-    step = next(step for step in (1, 2, 5, 10, 20) if most - least <= 5 * step)
-    low, high = max(0, step * (math.ceil(least / step) - 1)), min(100, step * (math.floor(most / step) + 1))
-
-    def position(percent: float) -> float:
-        return round(start + (end - start) * (percent - low) / (high - low), 1)
-
-    ticks = {tick: position(tick) for tick in range(low, high + 1, step)}
-    return [position(100 * value) for value in fractions], ticks

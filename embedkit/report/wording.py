@@ -1,14 +1,20 @@
 """Figures and verdicts in words, the same in the terminal, the report and the model card."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
-from embedkit.core.metrics import GroupScore
+from embedkit.config import Goal
+from embedkit.core.metrics import GroupScore, Scores
+from embedkit.core.objective import METRIC_NAMES
+from embedkit.core.rates import RATES, Rate
 from embedkit.selection.bootstrap import Change
 from embedkit.selection.evaluation import Result
 from embedkit.selection.recommendation import Recommendation
 from embedkit.store.findings import Findings, Slice
 from embedkit.store.results import Results
+
+RATE_HEADINGS = ("group", "rows", "recall", "false-positive rate", "precision", "AUROC")
+MOST_MATRIX_CLASSES, MOST_MISTAKES = 12, 15
 
 
 def percent(values: Sequence[float | None]) -> str:
@@ -65,31 +71,99 @@ def headline(found: Recommendation) -> str:
     """
     if found.reliable:
         where = " on inferred groups" * found.inferred if found.grouped_by else " in the worst class"
+        if found.metric != "worst-group":
+            where = f" in {METRIC_NAMES[found.metric]}"
+        where += " on the target" * found.on_target
         return f"Use {found.method}: a reliable gain over {found.current}{where}."
-    if set(found.guessing) == set(found.candidates):
+    if found.method == found.current and set(found.guessing) == set(found.candidates):
         return f"No gain: on val, no head does better than guessing. Keep {found.current}."
-    if found.challenger in found.guessing:
+    if found.method == found.current and found.challenger in found.guessing:
         return f"No reliable gain: keep {found.current}. On val, no other head does better than guessing."
-    if found.method != found.current and found.worst_group_accuracy.difference <= 0:
+    if found.method != found.current and found.gain.difference <= 0:
         return (
             f"No reliable gain over {found.current}: val cannot tell it from {found.method}. Use {found.method}, "
             "which was fitted not to rely on the shortcut that was found."
         )
     if found.method != found.current:
-        where = " on inferred groups" * found.inferred
+        where = " on inferred groups" * (found.inferred and found.metric == "worst-group")
         return f"No reliable gain over {found.current}: {found.challenger} is ahead{where}, but that may be chance."
     return f"No reliable gain: keep {found.current}."
 
 
-def worst(found: Recommendation) -> str:
+def metric_name(found: Recommendation) -> str:
     """Return the name of the metric that the recommendation rests on.
 
     Args:
         found: The recommendation from cross-validation on val.
     """
+    if found.metric != "worst-group":
+        return METRIC_NAMES[found.metric]
     return (
         f"worst-{'inferred-group' if found.inferred else 'group' if found.grouped_by else 'class'} accuracy"
     )
+
+
+def limits(goal: Goal) -> list[str]:
+    """Return a sentence for each limit that the user has set.
+
+    Args:
+        goal: What the heads were judged by.
+    """
+    sentences = []
+    if goal.max_fpr is not None:
+        sentences.append(
+            f"The limit on the false-positive rate for {goal.positive!r} is {100 * goal.max_fpr:g}% in every group."
+        )
+    if goal.min_recall is not None:
+        sentences.append(
+            f"The least recall for {goal.positive!r} is {100 * goal.min_recall:g}% in every group."
+        )
+    if goal.max_cost is not None:
+        sentences.append(f"The limit on the loss of accuracy on data like train is {goal.max_cost:g} points.")
+    return sentences
+
+
+def rate_lines(scores: Scores) -> list[list[str]]:
+    """Return the cells of a table under `RATE_HEADINGS`: a line for each group, and then the gaps between them.
+
+    Args:
+        scores: A head's test scores, with a positive class.
+    """
+
+    def cell(rate: Rate | None) -> str:
+        return "–" if rate is None else f"{percent([rate.value])} ({interval(rate.interval)})"
+
+    lines = [
+        [own.name, f"{own.count:,}", *(cell(getattr(own, name)) for name in RATES)] for own in scores.rates
+    ]
+    gaps = ["gap between groups", "", *(percent([scores.gaps.get(name)]) for name in RATES)]
+    return [*lines, gaps] if scores.gaps else lines
+
+
+def confusion_table(counts: Mapping[str, Mapping[str, int]], classes: Sequence[str]) -> list[list[str]]:
+    """Return a confusion matrix with its headings first. With many classes, it lists the most frequent mistakes.
+
+    Args:
+        counts: The number of rows by true class, and then by predicted class.
+        classes: All classes, in order.
+    """
+    if len(classes) <= MOST_MATRIX_CLASSES:
+        lines = ([true, *(f"{own.get(said, 0):,}" for said in classes)] for true, own in counts.items())
+        return [["true ↓, predicted →", *classes], *lines]
+    mistakes = [
+        (count, true, said) for true, own in counts.items() for said, count in own.items() if said != true
+    ]
+    most = sorted(mistakes, key=lambda mistake: -mistake[0])[:MOST_MISTAKES]
+    return [["true → predicted", "rows"], *([f"{true} → {said}", f"{count:,}"] for count, true, said in most)]
+
+
+def interval(ends: Sequence[float]) -> str:
+    """Format an interval in whole percent, as in "84–93".
+
+    Args:
+        ends: Its two ends, as fractions.
+    """
+    return "–".join(f"{100 * end:.0f}" for end in ends)
 
 
 def changes(found: Recommendation) -> dict[str, Change]:
@@ -99,12 +173,12 @@ def changes(found: Recommendation) -> dict[str, Change]:
         found: The recommendation from cross-validation on val.
     """
     named = {
-        worst(found): found.worst_group_accuracy,
         "mean accuracy": found.mean_accuracy,
         "train-weighted accuracy": found.train_weighted_accuracy,
+        "accuracy on data like train": None if found.train_weighted_accuracy else found.like_train,
         "calibration error": found.calibration_error,
     }
-    return {name: change for name, change in named.items() if change}
+    return {metric_name(found): found.gain} | {name: change for name, change in named.items() if change}
 
 
 def points(fraction: float) -> str:
@@ -131,9 +205,12 @@ def basis(found: Recommendation) -> str:
     Args:
         found: The recommendation from cross-validation on val.
     """
-    words = f"Based on out-of-fold predictions for {found.rows:,} val rows; no test row was used."
+    rows = f"{found.rows:,} val rows" + " of the target" * found.on_target
+    words = f"Based on out-of-fold predictions for {rows}; no test row was used."
     if (others := len(found.candidates) - 1) > 1:
         words += f" The gain's interval allows for picking the best of {others} methods."
+    if found.metric != "worst-group":
+        return words
     if found.inferred:
         words += (
             " The groups were inferred by a model, and are not labels. `annotate --attribute` can check them."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from embedkit.core.groups import by_class
-from embedkit.core.metrics import worst_group_accuracy
+from embedkit.core.metrics import accuracies, worst_group_accuracy
 from embedkit.core.objective import Objective, has_labelled_groups
 from embedkit.core.predictions import Predictions
 from embedkit.core.sampling import stream
@@ -20,7 +20,8 @@ class Recommendation:
 
     Attributes:
         method: The challenger if it is ahead and beats guessing; otherwise `current`. Where no minority is known,
-            the challenger's gain must also be reliable. On inferred groups, a preferred method also wins a near tie.
+            the challenger's gain must also be reliable. On inferred groups, a preferred method also wins a near tie,
+            and on a target it may be ahead where no head is shown to beat guessing.
         seed: That method's first seed. It is not chosen by any score.
         reliable: Whether `method` is the challenger, and the whole interval of its gain lies above zero.
         current: The method that represents the head in use.
@@ -102,16 +103,20 @@ def recommend(
     def weighted(weights: np.ndarray | None) -> Change | None:
         if weights is None:
             return None
-        before, after = (np.average(predictions[name].correct, weights=weights) for name in (current, challenger))
+        before, after = (
+            np.average(predictions[name].correct, weights=weights) for name in (current, challenger)
+        )
         return Change(float(before), float(after))
 
     return Recommendation(
         method,
         seeds[method],
-        ahead and gain.reliable,
+        ahead and gain.reliable and bool(above_chance[winner]),
         current,
         challenger,
-        gain if by_worst else Change(worst_group_accuracy(pair[0], groups), worst_group_accuracy(pair[1], groups)),
+        gain
+        if by_worst
+        else Change(worst_group_accuracy(pair[0], groups), worst_group_accuracy(pair[1], groups)),
         mean,
         weighted(validation.group_weights),
         Change(judged[0].calibration_error, judged[winner].calibration_error),
@@ -158,6 +163,18 @@ def _winner(
     ahead = bool(above_chance[winner]) and (
         gain.difference > 0 if _decides_by_any_lead(objective) else gain.reliable
     )
+    if objective.on_target and not above_chance.any():
+        # A few labels can fail to show that any head beats guessing. A head that was fitted to the target and leads
+        # in balanced accuracy is then still the better bet, though not a reliable one.
+        balanced = accuracies(
+            np.array([own.correct for own in judged]),
+            by_class(objective.rows.labels.codes, objective.rows.classes),
+        ).mean(axis=1)
+        if (leading := preferred & (balanced > balanced[0]))[1:].any():
+            winner, gain = best_alternative(
+                credit, groups, stream(0, "gain"), None, leading, objective.metric
+            )
+            return winner, gain, gain.difference > 0
     if objective.inferred and objective.metric == "worst-group" and not ahead:
         # Val seldom has a row that goes against several shortcuts at once, where the current head fails most.
         level = preferred & above_chance & level_with_current(credit, groups)

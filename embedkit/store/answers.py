@@ -13,8 +13,7 @@ import numpy as np
 import xxhash
 
 from embedkit.core.rows import INFERRED, MISSING, SPLITS, Categorical, Rows
-from embedkit.data.manifest import likeness_key, tidy
-from embedkit.data.tables import Table, plain_name, read_table, unguard
+from embedkit.data.tables import Table, likeness_key, plain_name, read_table, tidy, unguard
 from embedkit.digests import arrays_digest
 from embedkit.errors import EmbedkitError, unknown
 from embedkit.files import require_writable

@@ -34,6 +34,7 @@ def test_one_command_gives_a_report_and_a_model_and_resumes(cli, pictures, tiny_
 
 def test_the_backbone_sees_only_the_rows_that_are_read(cli, lines, picture_run, monkeypatch, tmp_path):
     monkeypatch.setattr("embedkit.api.repair.MOST_ROWS", 10)
+    monkeypatch.setattr("embedkit.api.repair.UNLABELLED_ROWS", 0)
     for line in lines[49:55]:
         line[1] = ""
     lines.append([*lines[7][:3], "val"])

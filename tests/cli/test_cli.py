@@ -30,6 +30,7 @@ FLAGS = {
     "annotate": "-n -o --question --explain --target",
     "export": "--method -o --format",
     "predict": "-o",
+    "evaluate": "-o --json --fail-under --attribute --positive --checkpoint --classes",
     "report": "-o",
     "reproduce": "--data --dry-run --ray",
     "list": "--json",

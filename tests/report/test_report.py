@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import embedkit
 from embedkit import EmbedkitError, Fit, Method
-from embedkit.report.html import NAME_SPACING, scatter
+from embedkit.report.plots import NAME_SPACING, scatter
 from tests.loop import cache_of, world
+from tests.makers import write_csv
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def shown_rows(page):
 def test_the_verdict_comes_first_and_the_figures_are_the_results(probed, tmp_path):
     _, results = probed
     page = embedkit.write_report(tmp_path / "results", tmp_path / "report.html").read_text()
-    assert re.search("<h[12]>(.*?)</h", page)[1] == "Use retrain: a reliable gain over erm."
+    assert re.search("<h[12]>(.*?)</h", page)[1] == "Ship the new model."
     words = " ".join(unescape(re.sub("<.*?>", " ", page)).split())
     for before, after in zip(*(result.test.groups for result in results.results), strict=True):
         cells = [
@@ -39,16 +40,19 @@ def test_the_verdict_comes_first_and_the_figures_are_the_results(probed, tmp_pat
     assert str(tmp_path) not in page
 
 
-def test_the_examples_are_each_heads_mistakes_in_its_worst_group(probed, tmp_path):
+def test_the_examples_are_a_fair_sample_of_the_old_mistakes_and_of_the_new_ones(probed, tmp_path):
     cache, results = probed
-    galleries = shown_rows(embedkit.write_report(results, tmp_path / "report.html"))
-    for result, shown in zip(results.results, galleries, strict=True):
-        rows = cache.about.rows.take(np.array(shown))
-        assert (result.head.predict(cache.values[shown]) != rows.labels.codes).all() and (
-            rows.splits == 2
-        ).all()
-        pairs = zip(rows.labels.values(), rows.attributes["cue"].values(), strict=True)
-        assert {f"{label}, cue={cue}" for label, cue in pairs} == {result.test.worst_group.name}
+    page = embedkit.write_report(results, tmp_path / "report.html")
+    (old_rows, new_rows), known = shown_rows(page), cache.about.rows
+    old, new = (result.head.predict(cache.values[:]) == known.labels.codes for result in results.results)
+    pairs = zip(known.labels.values(), known.attributes["cue"].values(), strict=True)
+    worst = np.array(
+        [f"{label}, cue={cue}" == results.results[0].test.worst_group.name for label, cue in pairs]
+    )
+    mistakes = worst & ~old & (known.splits == 2)
+    assert mistakes[old_rows].all() and abs(new[old_rows].sum() - 8 * new[mistakes].mean()) <= 0.5
+    assert page.read_text().count('class="fixed"') == new[old_rows].sum() > 0
+    assert (old & ~new & (known.splits == 2))[new_rows].all()
 
 
 def test_inferred_minorities_are_shown_by_class_and_marked(tmp_path):
@@ -108,7 +112,7 @@ def test_several_results_share_a_page_and_a_strangers_file_is_kept(cli, probed, 
     embedkit.probe(probed[0], "erm", output="audit")
     assert cli("report", "results", "audit")[0] == 0
     titles = re.findall("<h1>(.*?)</h1>", (tmp_path / "report.html").read_text())
-    assert len(titles) == 3 and titles[2].startswith("erm is weakest on c")
+    assert len(titles) == 3 and titles[2].startswith("The model is weakest on c")
     assert cli("report", "results", "-o", "data/manifest.csv")[0] == 1
 
 
@@ -118,3 +122,21 @@ def test_points_lie_in_the_plot_and_their_names_apart(values):
     assert all(plot.left <= p.x <= plot.right and plot.top <= p.y <= plot.bottom for p in plot.points)
     places = [point.name_y for point in plot.points]
     assert (np.diff(places) > NAME_SPACING - 1e-6).all() and max(places) < plot.height
+
+
+def test_what_undoes_the_verdict_comes_before_it(probed, tmp_path):
+    results = replace(probed[1], caveats=("Test is far below val.",))
+    page = embedkit.write_report(results, tmp_path / "report.html").read_text().split("<body>")[1]
+    assert "Ship the new" not in page and page.index("Test is far below val.") < page.index("Gets better")
+
+
+def test_no_folder_of_an_absolute_id_is_in_the_page(tmp_path):
+    cache, _ = world(tmp_path, text="secret")
+    ids = np.array([f"/home/someone/{name}.png" for name in cache.about.rows.ids], object)
+    write_csv(
+        tmp_path / "manifest.csv", ["id", "text"], ([name, f"secret {row}"] for row, name in enumerate(ids))
+    )
+    features = replace(cache.features, values=cache.values[:], rows=replace(cache.about.rows, ids=ids))
+    cache = cache_of(tmp_path / "b.h5", features, cache.about.provenance, cache.about.digests)
+    page = embedkit.write_report(embedkit.probe(cache, "erm"), tmp_path / "report.html").read_text()
+    assert ".png" in page and "someone" not in page

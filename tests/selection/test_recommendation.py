@@ -201,6 +201,7 @@ def test_the_audit_shows_every_overlapping_group_the_worst_first(cli, tmp_path):
     rows = replace(features.rows, attributes={**features.rows.attributes, "site": site})
     cache = cache_of(tmp_path / "a.h5", replace(features, rows=rows))
     printed = cli("probe", cache.path, "-m", "erm", "--attribute", "cue", "--attribute", "site")[1]
+    printed = printed.partition("Further groups")[0]
     lines = [line.split() for line in printed.splitlines() if line.startswith((" c0,", " c1,"))]
     accuracies = [float(line[3]) for line in lines]
     assert (

@@ -75,7 +75,7 @@ def test_stored_results_export_again_and_the_stored_export_predicts(folder, tmp_
     for model in (folder / "export", again.folder):
         np.testing.assert_allclose(embedkit.predict(model, data).probabilities, expected, atol=2e-3)
         cache = embedkit.extract(data, model, tmp_path / "x.h5")
-        assert embedkit.probe(cache, ["erm"]).caveats[0].startswith("24 of 24 val rows were not used")
+        assert embedkit.probe(cache, ["erm"]).caveats[-1].startswith("24 of 24 val rows were not used")
 
 
 def test_a_version_1_cache_can_be_probed_and_extracted_into(tmp_path):

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embedkit.catalog.benchmarks import Benchmark
-from embedkit.data.manifest import likeness_key
-from embedkit.data.tables import Table
+from embedkit.data.tables import Table, likeness_key
 from embedkit.errors import EmbedkitError, some
 
 OFFICIAL_FILE = "Use the file as it is distributed."

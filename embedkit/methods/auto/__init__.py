@@ -56,8 +56,13 @@ def auto(task: Task) -> Fit:
         task.notes.append(
             f"{reason}, so only the classes are balanced. If you suspect one, check it with `annotate --attribute`."
         )
-    values = _combined_attributes(np.array(attributes.values or [0 * sample.labels]), task.classes)
-    head = _fit_head(task, sample, values, SHARPNESS if attributes.skewed else LOW_SHARPNESS)
+    # The target's rows form groups of their own, which gives them as much weight as all the others.
+    inside = np.isin(sample.rows, task.labels.in_target(sample.rows)).astype(int)
+    columns = [*attributes.values, *([inside] if np.ptp(inside) else [])]
+    values = _combined_attributes(np.array(columns or [0 * sample.labels]), task.classes)
+    head = _fit_head(
+        task, sample, values, SHARPNESS if attributes.skewed or np.ptp(inside) else LOW_SHARPNESS
+    )
     settings = {"rows": len(sample.rows), "groups": "inferred" if task.labels.inferred else attributes.source}
     searched = attributes.source in ("inferred", "classes")
     return Fit(head, settings, inferred=attributes.minority if searched else None)
