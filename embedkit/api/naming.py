@@ -26,6 +26,7 @@ PROMPT = "a photo of {}."
 BATCH_ROWS = 16
 MOST_WORDS = 5
 LEAST_SCORE = 2.0  # in standard errors
+FITTING_WORDS = 40
 
 
 def read_words(words: str | Path | Sequence[str] | None, encoding: str) -> list[str]:
@@ -108,9 +109,12 @@ class Namer:
             return ()
         gaps = inside.mean(axis=0) - outside.mean(axis=0)
         errors = np.sqrt(sum(side.var(axis=0, ddof=1) / len(side) for side in (inside, outside)))
-        return tuple(
-            self.words[index] for index in highest_first(gaps) if gaps[index] > LEAST_SCORE * errors[index]
-        )[:MOST_WORDS]
+        # A word can fit the slice better than the rest and still fit neither, so only those that fit it best count.
+        fitting = highest_first(inside.mean(axis=0))[:FITTING_WORDS]
+        ranked = fitting[highest_first(gaps[fitting])]
+        return tuple(self.words[index] for index in ranked if gaps[index] > LEAST_SCORE * errors[index])[
+            :MOST_WORDS
+        ]
 
     def _embeddings(
         self, kind: str, inputs: Sequence[str], digests: np.ndarray, embed: Callable[[Any], np.ndarray]

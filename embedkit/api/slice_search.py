@@ -115,17 +115,21 @@ class SliceSearch:
         causes = list(
             dict.fromkeys([*filter(None, [part.flag]), *explanations(part, flags, self._own_class(found))])
         )
+        words = [flag for flag in causes if flag.word]
+        words = [flag for flag in words if flag.name == words[0].name]
+        paired = len({flag.name for flag in flags.flags if flag.word}) > 1
         return Slice(
             known.classes[part.label],
             tuple(known.ids[part.rows]),
             _definition(part),
             part.lacking,
-            tuple(dict.fromkeys(flag.word for flag in causes if flag.word)),
+            tuple(dict.fromkeys(flag.word for flag in words if flag.word)),
             tuple(flag.name for flag in causes if not flag.word and not part.lacking),
             score.count,
             score.accuracy,
             score.interval,
             float(hits[found.rest].mean()),
+            words[0].name if words and paired else None,
         )
 
     def picture_contrasts(self) -> list[tuple[list[str], list[str]]]:

@@ -11,7 +11,7 @@ from embedkit.errors import EmbedkitError, some
 from embedkit.selection.cross_validation import CrossValidation
 from embedkit.selection.evaluation import Result, scores_on_test
 from embedkit.selection.limits import Candidate, TradeOff, blends, too_small_for_limit, within_cost
-from embedkit.selection.recommendation import recommend
+from embedkit.selection.recommendation import Recommendation, recommend
 from embedkit.store.results import BLEND, Results
 
 FEWEST_ROWS = 10  # labelled val rows that a recommendation needs; a group with fewer gets a note
@@ -105,24 +105,44 @@ def with_recommendation(
         if name not in candidates
     ]
     current = current if current in candidates else next(iter(candidates))
-    entries = {}  # by the name under which it competes: the method, and its fold heads
-    for name, own in candidates.items():
-        own = own if limit is None else within_cost(validation, candidates[current], own, limit)
-        entries[name + BLEND * (own.share < 1)] = name, own
+    seeds = {name: results.of(name)[0].seed for name in candidates}
     found = recommend(
-        validation,
-        {name: own.predictions for name, (_, own) in entries.items()},
-        current,
-        {name: results.of(method)[0].seed for name, (method, _) in entries.items()},
-        [name for name, (method, _) in entries.items() if method in preferred],
+        validation, {name: own.predictions for name, own in candidates.items()}, current, seeds, preferred
     )
-    method, challenger = entries[found.challenger]
+    method = found.challenger
     curve = _trade_off(validation, candidates[current], candidates[method])
-    if method != found.challenger:
-        blend = replace(_adjusted(source, results.of(method)[0], challenger), method=found.challenger)
-        results, candidates[blend.method] = replace(results, results=(*results.results, blend)), challenger
+    # Only the winner is blended. Among blends of every method, the one whose cost val understates most would win.
+    if (
+        limit is not None
+        and (blend := within_cost(validation, candidates[current], candidates[method], limit)).share < 1
+    ):
+        run = replace(_adjusted(source, results.of(method)[0], blend), method=method + BLEND)
+        results, candidates[run.method] = replace(results, results=(*results.results, run)), blend
+        found = _with_blend(validation, found, candidates[current], run.method, blend, seeds)
     notes += _small_on_val(validation.objective)
     return replace(results, recommendation=found, trade_off=curve, notes=(*results.notes, *notes))
+
+
+def _with_blend(
+    validation: CrossValidation,
+    found: Recommendation,
+    current: Candidate,
+    name: str,
+    blend: Candidate,
+    seeds: Mapping[str, int],
+) -> Recommendation:
+    """The recommendation with a blend in place of its challenger. Its gain is reliable only if both gains are."""
+    predictions = {found.current: current.predictions, name: blend.predictions}
+    own = recommend(validation, predictions, found.current, dict.fromkeys(predictions, 0))
+    kept = found.method == found.current or own.method == own.current
+    return replace(
+        own,
+        method=found.current if kept else name,
+        seed=seeds[found.current if kept else found.challenger],
+        reliable=own.reliable and found.reliable,
+        candidates={**found.candidates, **own.candidates},
+        guessing=tuple(dict.fromkeys([*found.guessing, *own.guessing])),
+    )
 
 
 def _trade_off(validation: CrossValidation, current: Candidate, other: Candidate) -> tuple[TradeOff, ...]:

@@ -68,7 +68,7 @@ THRESHOLDS = (
     _Thresholds(5.3, 0.80, shift=1.5),
     _Thresholds(4.7, 0.87, shift=1.5, shares=(0.015, 0.15)),
     _Thresholds(4.7, 0.85, shift=0.6, error_ratio=3.3, shares=(0.015, 0.1)),
-    _Thresholds(4.5, 0.73, shift=1.0, two_sided=True, error_share=0.35),
+    _Thresholds(4.5, 0.76, shift=1.0, two_sided=True, error_share=0.35),
     _Thresholds(4.3, 0.78, shift=2.5, two_sided=True, depth=0.8),
     _Thresholds(4.0, 0.85, shift=1.0, two_sided=True, error_share=0.35, depth=0.83),
     # In Gaussian noise the search reaches a separation of about 3, but there the class is as easy as the attribute.
@@ -79,6 +79,13 @@ THRESHOLDS = (
 SUBCLASS_SEPARATION, SUBCLASS_SPREAD, SUBCLASS_ERROR_RATIO = 5.3, 0.1, 3.3
 MOST_VALUES, JOINT_SEPARATION, JOINT_CLASS_AUC = 32, 5.0, 0.7
 LEAST_DROP = 0.3
+# The hard end of one class can pass for a minority. So unless both values have a minority with the first figure's
+# shift, the attribute needs the second's separation and a minority with the third's depth.
+BOTH_SHIFT, LONE_SEPARATION, LONE_DEPTH = 1.0, 5.3, 0.78
+WRONG_LABELS_AUC, WRONG_LABELS_ROWS = (
+    0.62,
+    30,
+)  # a minority this large with a lower class AUC is mostly mislabelled
 FURTHER_SEPARATION, FURTHER_SHIFT, FURTHER_DROP = 4.4, 1.5, 0.6  # for every shortcut after the first
 
 
@@ -303,6 +310,10 @@ def _passes(minorities: list[_Minority], separation: float) -> bool:
         for m in failing
     ):
         return True
+    if any(len(m.rows) >= WRONG_LABELS_ROWS and (m.class_auc or 1) < WRONG_LABELS_AUC for m in minorities):
+        return False
+    if sum(m.shift >= BOTH_SHIFT for m in minorities) < 2:
+        failing = [m for m in failing if m.depth >= LONE_DEPTH and separation >= LONE_SEPARATION]
 
     def meets(minority: _Minority, least: _Thresholds) -> bool:
         return (

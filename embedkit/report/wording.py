@@ -228,7 +228,8 @@ def failure(found: Slice) -> str:
     """
     if not (causes := ", ".join([*found.columns, *found.words])):
         return f"{found.label} fails on a group of similar rows"
-    return f"{found.label} fails {'without' if found.lacking else 'on'}: {causes}"
+    where = f" (in {found.words_in})" if found.words_in else ""
+    return f"{found.label} fails {'without' if found.lacking else 'on'}: {causes}{where}"
 
 
 def findings_headline(findings: Findings) -> str:

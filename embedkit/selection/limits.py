@@ -18,7 +18,8 @@ from embedkit.selection.cross_validation import CrossValidation
 
 RISK = 0.1  # the chance that a group's true rate breaks the limit
 SHARES = np.linspace(0, 1, 21)  # of the new head in a blend
-COST_ERRORS = 0.5  # a blend's estimated cost must lie this many standard errors under the limit
+# A blend's cost must be within the limit, and this many standard errors above it must be within one more point.
+COST_ERRORS, COST_SLACK = 1.64, 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +137,9 @@ class TradeOff:
             float(weights @ losses),
             validation.objective.value(other.predictions.take(validation.judged)),
         )
-        return cls(other.share, value, cost, float(np.linalg.norm(weights * (losses - cost))))
+        # With no loss among a few rows, the error is still that of one.
+        error = np.hypot(np.linalg.norm(weights * (losses - cost)), (weights @ weights) * other.share)
+        return cls(other.share, value, cost, float(error))
 
     def within(self, points: float) -> bool:
         """Whether the cost is within a limit, with a margin for its error.
@@ -144,7 +147,7 @@ class TradeOff:
         Args:
             points: The limit, in points of accuracy.
         """
-        return self.cost + COST_ERRORS * self.error <= points / 100
+        return self.cost + max(0, COST_ERRORS * self.error - COST_SLACK) <= points / 100
 
 
 def blends(validation: CrossValidation, current: Candidate, other: Candidate) -> Iterator[Candidate]:

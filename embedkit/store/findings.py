@@ -30,6 +30,7 @@ class Slice:
         accuracy: The model's accuracy on those rows.
         interval: Wilson's 95% interval for it.
         rest_accuracy: The model's accuracy on the rest of the class.
+        words_in: For pairs of texts, the column that `words` are from.
     """
 
     label: str
@@ -42,6 +43,7 @@ class Slice:
     accuracy: float
     interval: tuple[float, float]
     rest_accuracy: float
+    words_in: str | None = None
 
 
 @dataclass(frozen=True)

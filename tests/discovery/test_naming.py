@@ -91,7 +91,7 @@ def test_slices_are_named_from_a_bounded_sample_which_is_kept(
     page = embedkit.write_report(
         embedkit.probe(coloured, ["logistic", "auto"], seeds=[1]), "report.html"
     ).read_text()
-    assert page.index("c0 fails on: Blue") < page.index("Use auto") < page.index("The rest of the class")
+    assert page.index("c0 fails on: Blue") < page.index("</section>") < page.index("The rest of the class")
 
 
 def test_without_the_default_model_the_slices_are_still_shown(coloured, monkeypatch, tmp_path, caplog):

@@ -7,6 +7,7 @@ import pytest
 
 import embedkit
 from embedkit.core.rows import Categorical
+from tests.discovery.worlds import planted
 from tests.loop import MARKUP, cache_of, world
 from tests.makers import shortcut_features
 
@@ -31,11 +32,11 @@ def test_the_report_shows_markup_as_text_and_fits_a_phone(visit, tmp_path, kind,
 
 
 def test_a_phones_first_screen_has_the_advice_and_every_table_its_figures(visit, tmp_path):
-    cache, _ = world(tmp_path, size=1800, hidden=0)
-    results = embedkit.probe(cache, ["erm", "auto"], seeds=[1], positive="c1", max_cost=3)
+    cache = cache_of(tmp_path / "a.h5", planted("cue", scale=3)[0])
+    results = embedkit.probe(cache, ["logistic", "auto"], seeds=[1], positive="c1")
     page = visit(embedkit.write_report([results], tmp_path / "report.html"), 390, 760)
     assert page.text("h1") == "Ship the new model." and page.box(".certainty")["bottom"] < 760
-    assert "c0, cue=no" in page.text(".worse") and "weakest group" in page.text(".better")
+    assert "Data like the training data" in page.text(".worse") and "weakest group" in page.text(".better")
     assert page.count("svg.trade-off polyline") == 1 and not page.scrolls_sideways()
     edges = "[...document.querySelectorAll('td')].map((cell) => cell.getBoundingClientRect().right)"
     assert page.run(f"return Math.max(...{edges})") < 390
