@@ -34,7 +34,7 @@ class Column:
         return self.method if self.labels == "val" else f"{self.method} ({self.labels})"
 
 
-_USUAL_LABELS = {"subg": "all", "xrm": "none"}
+_USUAL_LABELS = {"subg": "all", "xrm": "none", "adapt": "none"}
 SHIPPED = "shipped"  # the head that a default `probe` recommends
 COLUMNS = (
     *(Column(SHIPPED, labels) for labels in ("none", "few", "val")),

@@ -100,7 +100,7 @@ SCENES_CUT = Cut(OUTFITS, BACKDROPS, (1000, 50), (400, 20), 400)
 GRAINY_CUT = Cut(GRAINY.classes, GRAINS, (1000, 50), (400, 25), 400)
 DIGITS_CUT = Cut(("0+1+2+3+4", "5+6+7+8+9"), BACKDROPS, (400, 20), (50, 50), 170)
 ONE_SIDED_CUT = Cut(OUTFITS, BACKDROPS, ((700, 700), (30, 570)), ((350, 350), (15, 285)), 400)
-PARTS = ("common", "rare")
+PARTS, TRIPLES = ("common", "rare"), ("0+4+7", "1+5+8", "2+3+9")
 
 
 def _two_cues(data: Drawn, first: Names, second: Names) -> tuple[Source, Cut]:
@@ -178,6 +178,14 @@ _TUNING = (
         Cut(("sneaker+boot", "sandal"), PARTS, ((900, 40), (900, 0)), ((400, 20), (400, 0)), 400, True),
     ),
     ("shoes-noisy", SHOES_18, _noisy(SHOES.classes, TILTS, 250, 80, 300)),
+    ("bags", BAGS_18, Cut(BAGS.classes, TINTS, (400, 12), (200, 10), 300)),
+    ("bags-no-cue", BAGS_18, Cut(BAGS.classes, TINTS, (250, 250), (80, 80), 300)),
+    ("bags-noisy", BAGS_18, _noisy(BAGS.classes, TINTS, 250, 80, 300)),
+    (
+        "bags-subclass",
+        BAGS_18,
+        Cut(("bag+trouser", "dress"), PARTS, ((900, 40), (900, 0)), ((400, 20), (400, 0)), 400, True),
+    ),
 )
 _SET_ASIDE = (
     ("pacs-mixed", PACS_50, Cut(("dog+giraffe", "elephant+horse"), STYLES, (220, 11), (120, 8), 150)),
@@ -198,13 +206,15 @@ _SET_ASIDE = (
     ),
     ("tilted-and-grainy", *_two_cues(TILTED_GRAINY, TILTS[::2], GRAINS)),
     ("digits-noisy", DIGITS_18, _noisy(("0+1+2", "3+4+5"), BACKDROPS, 130, 60, 70)),
-    ("bags", BAGS_18, Cut(BAGS.classes, TINTS, (400, 12), (200, 10), 300)),
-    ("bags-no-cue", BAGS_18, Cut(BAGS.classes, TINTS, (250, 250), (80, 80), 300)),
-    ("bags-noisy", BAGS_18, _noisy(BAGS.classes, TINTS, 250, 80, 300)),
+    ("grainy-no-cue", GRAINY_18, Cut(GRAINY.classes, GRAINS, (600, 600), (200, 200), 400)),
+    ("grainy-noisy", GRAINY_18, _noisy(GRAINY.classes, GRAINS, 600, 200, 400)),
+    ("digits-three", DIGITS_18, Cut(TRIPLES, BACKDROPS, (220, 11), (110, 7), 80)),
+    ("digits-three-no-cue", DIGITS_18, Cut(TRIPLES, BACKDROPS, (120, 120), (50, 50), 70)),
+    ("digits-three-noisy", DIGITS_18, _noisy(TRIPLES, BACKDROPS, 120, 50, 70)),
     (
-        "bags-subclass",
-        BAGS_18,
-        Cut(("bag+trouser", "dress"), PARTS, ((900, 40), (900, 0)), ((400, 20), (400, 0)), 400, True),
+        "digits-subclass",
+        DIGITS_18,
+        Cut(("3+7", "1"), PARTS, ((85, 8), (85, 0)), ((40, 4), (40, 0)), 40, True),
     ),
     ("pacs-animals-noisy", PACS_18, _noisy(("elephant", "giraffe", "horse"), STYLES, 60, 30, 38)),
     ("waterbirds", Source("waterbirds-r50", WATERBIRDS, R50), None),

@@ -139,8 +139,9 @@ class GroupLine:
 def _group_lines(by_head: Iterable[Sequence[GroupScore]], small: Sequence[str] = ()) -> list[GroupLine]:
     """The groups in order of the first head's accuracy, the small ones last. One that gets worse is never folded."""
     groups = sorted(zip(*by_head, strict=True), key=lambda same: (same[0].name in small, same[0].accuracy))
+    shown = OPEN_GROUPS if len(groups) > 1.5 * OPEN_GROUPS else len(groups)
     return [
-        GroupLine(same, same[0].name in small, place >= OPEN_GROUPS and same[-1].accuracy >= same[0].accuracy)
+        GroupLine(same, same[0].name in small, place >= shown and same[-1].accuracy >= same[0].accuracy)
         for place, same in enumerate(groups)
     ]
 

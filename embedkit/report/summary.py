@@ -99,12 +99,19 @@ def _warnings(results: Results) -> Iterator[str]:
         return
     if collapsed := [f"[{group.name}]" for group in collapsed_groups(run.test)]:
         yield f"{run.method} is almost always wrong on {some(collapsed)}."
-    if missing := [f"[{name}]" for name in run.test.missing_groups if results.goal.min_group_size is None]:
+    # Where groups of a few rows are common, one with none is no surprise, and the notes name it.
+    if (missing := [f"[{name}]" for name in run.test.missing_groups]) and len(missing) > len(
+        run.test.small_groups
+    ):
         yield f"Nothing is known about {some(missing)}: test has no such rows."
 
 
 def _overall(results: Results, before: Result, after: Result) -> Iterator[Difference]:
     old, new, metric = before.test, after.test, results.goal.metric
+    for was_rates, now_rates in zip(old.rates[:1], new.rates[:1], strict=True):
+        for name, label in (("recall", "Recall"), ("false_positive_rate", "False-positive rate")):
+            if (first := getattr(was_rates, name)) and (second := getattr(now_rates, name)):
+                yield Difference(label, first.value, second.value, name == "recall")
     pairs: dict[str, tuple[float | None, float | None]] = {}
     if metric in ("balanced", "auroc"):
         pairs[METRIC_NAMES[metric].replace("balanced", "Balanced")] = old.value(metric), new.value(metric)
@@ -122,10 +129,6 @@ def _overall(results: Results, before: Result, after: Result) -> Iterator[Differ
     for name, (was, now) in pairs.items():
         if was is not None and now is not None:
             yield Difference(name, was, now)
-    for was_rates, now_rates in zip(old.rates[:1], new.rates[:1], strict=True):
-        for name, label in (("recall", "Recall"), ("false_positive_rate", "False-positive rate")):
-            if (first := getattr(was_rates, name)) and (second := getattr(now_rates, name)):
-                yield Difference(label, first.value, second.value, name == "recall")
 
 
 def _by_group(results: Results, before: Result, after: Result) -> Iterator[Difference]:
