@@ -1,5 +1,7 @@
 """A Sphinx extension that replaces each `<!-- generated: NAME -->` in a page with reference text from the code."""
 
+from embedkit.core.rates import GroupRates, Rate
+from embedkit.selection.limits import TradeOff
 import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -39,6 +41,7 @@ MARKER = re.compile(r"<!-- generated: (\w+) -->")
 RETURNED = (
     *(Cache, Description, Rows, Run, Questions, Exported, Predictions, Reproduction),
     *(Results, Result, Scores, GroupScore, Recommendation, Change, Comparison, Labels, Partition),
+    *(GroupRates, Rate, TradeOff),
 )
 
 
