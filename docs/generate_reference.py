@@ -1,7 +1,5 @@
 """A Sphinx extension that replaces each `<!-- generated: NAME -->` in a page with reference text from the code."""
 
-from embedkit.core.rates import GroupRates, Rate
-from embedkit.selection.limits import TradeOff
 import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,6 +19,7 @@ from embedkit.cli import make_app
 from embedkit.cli.verbs import VERBS
 from embedkit.config import parameter_docs
 from embedkit.core.metrics import GroupScore, Scores
+from embedkit.core.rates import GroupRates, Rate
 from embedkit.core.rows import Rows
 from embedkit.core.splits import Partition
 from embedkit.core.task import Labels
@@ -30,6 +29,7 @@ from embedkit.papers.recipes import METRICS, Plot, Row, _File
 from embedkit.report.card import Exported
 from embedkit.selection.bootstrap import Change
 from embedkit.selection.evaluation import Result
+from embedkit.selection.limits import TradeOff
 from embedkit.selection.recommendation import Recommendation
 from embedkit.store.cache import Cache, Description
 from embedkit.store.results import Comparison, Results

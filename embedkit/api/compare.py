@@ -1,14 +1,14 @@
 """`probe` on several caches of the same data, to choose a backbone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
 import numpy as np
 
 from embedkit.api.probe import FitOptions, Prober
-from embedkit.config import takes
+from embedkit.config import UNLABELLED, takes
 from embedkit.core.objective import Objective
 from embedkit.core.predictions import Predictions
 from embedkit.core.sampling import stream
@@ -56,6 +56,12 @@ def compare(options: CompareOptions) -> Comparison:
     probers = {
         name: Prober(cache, options.methods, options) for name, cache in zip(names, caches, strict=True)
     }
+    if len({prober.features.goal.target for prober in probers.values()}) > 1:
+        # A shift that only some backbones show is still there, and all caches must be judged on the same rows.
+        options = replace(options, target=UNLABELLED)
+        probers = {
+            name: Prober(prober.source.cache, options.methods, options) for name, prober in probers.items()
+        }
     shared = _shared_rows(probers) if recommend else {}
     results, judged = {}, {}
     for name, prober in probers.items():

@@ -172,7 +172,11 @@ def with_caveats(
 def _target_caveats(results: Results, features: Features) -> Iterator[str]:
     """Say so if the target has too few labels to decide."""
     rows, found, name = features.rows, results.recommendation, results.goal.target
-    if rows.target is None or found is None or found.on_target:
+    if rows.target is None:
+        return
+    if name != UNLABELLED and not rows.target[scored_rows(rows, rows.in_split("test"))].all():
+        yield f"Too few test rows have {name}, so the test scores are those of all rows, and may not hold for the target."
+    if found is None or found.on_target:
         return
     if name == UNLABELLED:
         yield (

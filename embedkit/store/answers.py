@@ -23,7 +23,7 @@ from embedkit.store.cache import Cache
 COLUMNS = ("key", "id", "label")
 WRITTEN_COLUMNS = ("key", "id", "path", "text", "text_pair")  # those that `annotate` fills in
 STRATUM_SUFFIX = "_stratum"  # of the column that says how the rows for an attribute were drawn
-STRATUM = re.compile(r"s(\d{1,9}) of ([1-9]\d{0,11})", re.IGNORECASE)
+STRATUM = re.compile(r"s(\d{1,9})\s+of\s+([1-9]\d{0,11})", re.IGNORECASE)
 ROUNDING_TOLERANCE = 1e-2  # a spreadsheet may save 123456789012 as 1.23E+11
 
 

@@ -100,3 +100,20 @@ def test_a_named_target_is_judged_and_scored_on_its_own_rows(tmp_path):
     assert test.mean_accuracy > results.of("logistic")[0].test.mean_accuracy + 0.25 and not results.failures(
         0.7
     )
+
+
+def test_a_target_that_test_lacks_is_not_passed_over(tmp_path):
+    features, _ = field()
+    rows = features.rows.hide_attributes(features.rows.splits == 2)
+    results = embedkit.probe(
+        cache_of(tmp_path / "a.h5", replace(features, rows=rows)), "logistic", target="site=field"
+    )
+    assert results.caveats[0].startswith("Too few test rows have site=field")
+
+
+def test_caches_are_compared_on_the_target_if_any_of_them_shows_it(tmp_path):
+    cache, answers = unlabelled_field(tmp_path)
+    blind = cache_of(tmp_path / "blind.h5", replace(cache.features, values=cache.values[:][:, :-1].copy()))
+    labels = answers(embedkit.annotate(cache, 60, tmp_path / "todo.csv", ids_only=True).ids)
+    found = embedkit.compare([cache.path, blind.path], ["logistic", "adapt"], labels=labels)
+    assert [own.recommendation.rows for own in found.results.values()] == [60, 60] and found.best
