@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -83,8 +84,10 @@ class Flags:
 
 
 def _categories(cells: Sequence[str]) -> Categorical:
-    """Values that differ only in letter case are merged, and many different numbers are binned."""
-    keys = {cell: cell.strip().casefold() for cell in dict.fromkeys(cells)}
+    """Values that differ only in letter case or Unicode form are merged, and many different numbers are binned."""
+    keys = {
+        cell: normalize("NFKC", cell).strip().removesuffix(".").casefold() for cell in dict.fromkeys(cells)
+    }
     spellings = {key: cell.strip() for cell, key in reversed(keys.items())}
     column = Categorical.of([spellings[keys[cell]] for cell in cells])
     numbers = np.array([*map(_number, column.names), np.nan])[column.codes]

@@ -175,7 +175,7 @@ def _target_caveats(results: Results, features: Features) -> Iterator[str]:
     if rows.target is None:
         return
     if name != UNLABELLED and not rows.target[scored_rows(rows, rows.in_split("test"))].all():
-        yield f"Too few test rows have {name}, so the test scores are those of all rows, and may not hold for the target."
+        yield f"Too few test rows have {name}, so the scores are those of all test rows, and may not hold for it."
     if found is None or found.on_target:
         return
     if name == UNLABELLED:
