@@ -25,14 +25,14 @@ def test_the_readmes_commands_run(cli, tmp_path):
         row[1:3] = "", ""
     makers.write_csv(tmp_path / "data.csv", ["path", "label", "background", "split"], rows)
     torch.save(timm.create_model("resnet18", num_classes=2).state_dict(), tmp_path / "model.pt")
-    commands = re.findall(
-        r"^embedkit ((?:inspect|extract|probe|annotate|report|export|reproduce) .*)$",
-        (ROOT / "README.md").read_text(),
-        re.MULTILINE,
-    )
-    assert len(commands) == 9
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
+    commands = re.findall(r"^embedkit (.*)$", blocks, re.MULTILINE)
+    assert len(commands) == 10
     for command in commands:
-        status, _, errors = cli(*shlex.split(command))
+        unnamed = ["--describe-with", "none"] * command.startswith(
+            ("repair", "discover")
+        )  # spares a large download
+        status, _, errors = cli(*shlex.split(command), *unnamed)
         assert status == 0, (command, errors)
         if command.startswith("annotate"):
             with (tmp_path / "todo.csv").open(encoding="utf-8-sig") as file:
@@ -42,8 +42,8 @@ def test_the_readmes_commands_run(cli, tmp_path):
                 asked[0],
                 [(row | {"label": truth[row["id"]]}).values() for row in asked],
             )
-    assert embedkit.read_results("results/mine").cache["answers"] == 8
-    assert timm.create_model("local-dir:repaired", pretrained=True).pretrained_cfg["label_names"] == [
+    assert embedkit.read_results("results/frozen").cache["answers"] == 8
+    assert timm.create_model("local-dir:repaired/model", pretrained=True).pretrained_cfg["label_names"] == [
         "cat",
         "dog",
     ]
