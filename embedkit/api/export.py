@@ -167,7 +167,7 @@ def _choose(results: Results, method: str | None, seed: int | None) -> Result:
             recommendation
             and recommendation.method != recommendation.current
             and recommendation.gain.difference <= 0
-            and not recommendation.inferred
+            and recommendation.current not in results.methods
         ):
             raise EmbedkitError(  # format version 1 could leave the current head out
                 f"The verdict is to keep {recommendation.current}, but its head is not in these results. "

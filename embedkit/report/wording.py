@@ -82,7 +82,7 @@ def headline(found: Recommendation) -> str:
     if found.method != found.current and found.gain.difference <= 0:
         return (
             f"No reliable gain over {found.current}: val cannot tell it from {found.method}. Use {found.method}, "
-            "which was fitted not to rely on the shortcut that was found."
+            "which was fitted for the rare groups too."
         )
     if found.method != found.current:
         where = " on inferred groups" * (found.inferred and found.metric == "worst-group")

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from embedkit.core.groups import by_class
+from embedkit.core.groups import by_class, groups_of
 from embedkit.core.metrics import accuracies, worst_group_accuracy
-from embedkit.core.objective import Objective, has_labelled_groups
+from embedkit.core.objective import MIN_GROUP_SIZE, Objective, has_labelled_groups
 from embedkit.core.predictions import Predictions
 from embedkit.core.sampling import stream
 from embedkit.selection.bootstrap import Change, beats_guessing, best_alternative, level_with_current
@@ -20,8 +20,8 @@ class Recommendation:
 
     Attributes:
         method: The challenger if it is ahead and beats guessing; otherwise `current`. Where no minority is known,
-            the challenger's gain must also be reliable. On inferred groups, a preferred method also wins a near tie,
-            and on a target it may be ahead where no head is shown to beat guessing.
+            the challenger's gain must also be reliable. On inferred or tiny groups, a preferred method also wins a
+            near tie. On a target it may be ahead even where no head is shown to beat guessing.
         seed: That method's first seed. It is not chosen by any score.
         reliable: Whether `method` is the challenger, and the whole interval of its gain lies above zero.
         current: The method that represents the head in use.
@@ -152,6 +152,15 @@ def _decides_by_any_lead(objective: Objective) -> bool:
     return objective.metric != "worst-group" or objective.inferred or has_labelled_groups(objective.rows)
 
 
+def _may_hide_a_group(objective: Objective) -> bool:
+    """Whether the groups are inferred, or a labelled one has too few rows to count by itself."""
+    if objective.inferred or not has_labelled_groups(objective.rows):
+        return objective.inferred
+    return bool(
+        (groups_of(objective.rows).counts() < (objective.criteria.min_group_size or MIN_GROUP_SIZE)).any()
+    )
+
+
 def _winner(
     objective: Objective, judged: list[Predictions], preferred: np.ndarray, above_chance: np.ndarray
 ) -> tuple[int, Change, bool]:
@@ -175,7 +184,7 @@ def _winner(
                 credit, groups, stream(0, "gain"), None, leading, objective.metric
             )
             return winner, gain, gain.difference > 0
-    if objective.inferred and objective.metric == "worst-group" and not ahead:
+    if objective.metric == "worst-group" and not ahead and _may_hide_a_group(objective):
         # Val seldom has a row that goes against several shortcuts at once, where the current head fails most.
         level = preferred & above_chance & level_with_current(credit, groups)
         if level[1:].any():

@@ -2,22 +2,24 @@
 
 import numpy as np
 
-from embedkit.core.head import Matrix
+from embedkit.core.head import Head, Matrix
 from embedkit.core.rates import auroc
 from embedkit.core.rows import Rows
 from embedkit.core.sampling import evenly, stream
 from embedkit.core.splits import split_keys
 from embedkit.core.threads import product
+from embedkit.discovery.sample import PENALTY
+from embedkit.solvers.ridge import Components, one_hot
 
 FEWEST_ROWS, MOST_ROWS = 30, 1000  # on each side of the comparison
-NEIGHBOURS, SHUFFLES = 10, 50
-# Rows differ if their neighbours tell the two sides apart this well, and this many deviations above chance.
+NEIGHBOURS, SHUFFLES, RANK = 10, 50, 128
+# Rows differ if a statistic tells the two sides apart this well, and this many deviations above chance.
 LEAST_AUROC, LEAST_DEVIATIONS = 0.57, 3.5
 LISTED_SHARE = 0.8  # of the start of the random order; answers that cover less of it are no random sample
 
 
 def unlabelled_differ(features: Matrix, rows: Rows) -> bool:
-    """Whether the unlabelled val rows differ both from the labelled val rows and from train. Test plays no part.
+    """Whether the unlabelled val rows differ from both train and the labelled val rows, or are harder than the latter.
 
     Args:
         features: The features of all rows.
@@ -26,9 +28,14 @@ def unlabelled_differ(features: Matrix, rows: Rows) -> bool:
     train, val, known = rows.in_split("train"), rows.in_split("val"), rows.labels.known
     if len(unlabelled := _one_per_cluster(rows, val[~known[val]])) < FEWEST_ROWS:
         return False
-    sides = [_one_per_cluster(rows, own[known[own] & ~rows.related(own, unlabelled)]) for own in (val, train)]
-    sides = [own for own in sides if len(own) >= FEWEST_ROWS]
-    return bool(sides) and all(_differ(features, own, unlabelled) for own in sides)
+    train, val = (
+        _one_per_cluster(rows, own[known[own] & ~rows.related(own, unlabelled)]) for own in (train, val)
+    )
+    sides = [own for own in (val, train) if len(own) >= FEWEST_ROWS]
+    if sides and all(_differ(features, own, unlabelled) for own in sides):
+        return True
+    val = val[~rows.related(val, train)]
+    return min(len(train), len(val)) >= FEWEST_ROWS and _harder(features, rows, train, val, unlabelled)
 
 
 def _one_per_cluster(rows: Rows, own: np.ndarray) -> np.ndarray:
@@ -53,6 +60,20 @@ def _differ(features: Matrix, first: np.ndarray, second: np.ndarray) -> bool:
     side, rng = np.arange(len(values)) >= len(first), stream(0, "shift")
     deviation = np.std([separation(rng.permutation(side)) for _ in range(SHUFFLES)])
     return bool(separation(side) > max(LEAST_AUROC, 0.5 + LEAST_DEVIATIONS * deviation))
+
+
+def _harder(features: Matrix, rows: Rows, train: np.ndarray, val: np.ndarray, unlabelled: np.ndarray) -> bool:
+    """Whether a ridge regression on train is less sure of the unlabelled rows than of val."""
+    labels = np.unique(rows.labels.codes[train], return_inverse=True)[1]
+    if not labels.any():
+        return False
+    components = Components.of(np.asarray(features[train], np.float32), RANK)
+    weight = components.ridge(PENALTY).fit(one_hot(labels, labels.max() + 1))[0]
+    head = components.on_raw(Head(weight.T, np.bincount(labels) / len(labels)))
+    scores = np.sort(np.concatenate([head.logits(features[own]) for own in (val, unlabelled)]), axis=1)
+    found = auroc(scores[:, -1] - scores[:, -2], np.arange(len(scores)) < len(val))
+    deviation = np.sqrt((len(scores) + 1) / (12 * len(val) * len(unlabelled)))  # Mann and Whitney's
+    return found is not None and found.value > max(LEAST_AUROC, 0.5 + LEAST_DEVIATIONS * deviation)
 
 
 def random_order(ids: np.ndarray) -> np.ndarray:

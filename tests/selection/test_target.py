@@ -117,3 +117,12 @@ def test_caches_are_compared_on_the_target_if_any_of_them_shows_it(tmp_path):
     labels = answers(embedkit.annotate(cache, 60, tmp_path / "todo.csv", ids_only=True).ids)
     found = embedkit.compare([cache.path, blind.path], ["logistic", "adapt"], labels=labels)
     assert [own.recommendation.rows for own in found.results.values()] == [60, 60] and found.best
+
+
+def test_a_pool_that_is_only_harder_is_noticed():
+    features, _ = planted("none")
+    pool, values = features.rows.splits == 2, features.values.copy()
+    rows = replace(features.rows, splits=features.rows.splits.clip(max=1)).hide_labels(pool)
+    assert not unlabelled_differ(values, rows)
+    values[pool, :2] = 0.75 + 0.6 * (values[pool, :2] - 0.75)
+    assert unlabelled_differ(values, rows)
