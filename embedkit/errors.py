@@ -3,9 +3,26 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
+LONGEST_LINE, LONGEST_ITEM = 600, 120  # characters
+
 
 class EmbedkitError(ValueError):
     """An error that the user can fix. The command line prints it without a traceback."""
+
+    def __str__(self) -> str:
+        # A message quotes the input, which may be of any length.
+        return "\n".join(shortened(line, LONGEST_LINE) for line in super().__str__().split("\n"))
+
+
+def shortened(text: str, most: int = LONGEST_ITEM) -> str:
+    """Return a text on one line, with an ellipsis for its middle if it is long.
+
+    Args:
+        text: A value or a line of a message.
+        most: The most characters to keep.
+    """
+    text = text.replace("\n", " ")
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
 def some(items: Iterable[object], most: int = 5) -> str:
@@ -17,7 +34,7 @@ def some(items: Iterable[object], most: int = 5) -> str:
     """
     words = [str(item) for item in items]
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
+    return ", ".join(map(shortened, words[:most])) + rest
 
 
 def unknown(what: str, value: object, choices: Collection[str]) -> EmbedkitError:
