@@ -244,7 +244,7 @@ def _examples(cache: Cache, rows: np.ndarray, data: str | Path | Data | None) ->
 
 def _inputs(examples: Sequence[Example] | None) -> dict[str, list[str]]:
     """The columns that show each row's input."""
-    if not examples or examples[0].path:
-        return {"path": [str(item.path) for item in examples]} if examples else {}
+    if not examples or examples[0].picture:
+        return {"path": [str(item.picture) for item in examples]} if examples else {}
     parts = enumerate(["text", "text_pair"][: len(examples[0].texts)])
     return {name: [item.texts[part][:LONGEST_CELL] for item in examples] for part, name in parts}

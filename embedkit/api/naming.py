@@ -13,8 +13,9 @@ import numpy as np
 from embedkit.core.sampling import highest_first
 from embedkit.core.threads import row_slices
 from embedkit.data.tables import read_text
-from embedkit.digests import DIGEST, file_digest, find, fingerprint, paths_digest, value_digests
+from embedkit.digests import DIGEST, find, fingerprint, paths_digest, value_digests
 from embedkit.errors import EmbedkitError
+from embedkit.inputs.image import PICTURE
 from embedkit.progress import log, progress
 from embedkit.store.cache_builder import read_shards, write_shard
 
@@ -80,20 +81,17 @@ class Namer:
         log.info("Naming the slices with %s.", self.name)
         return ImageTextModel(self.name, self.device)
 
-    def name_all(self, contrasts: Sequence[tuple[Sequence[str], Sequence[str]]]) -> list[tuple[str, ...]]:
+    def name_all(self, contrasts: Sequence[tuple[Sequence[Any], Sequence[Any]]]) -> list[tuple[str, ...]]:
         """For each pair of sets, the words whose similarity separates the first from the second best.
 
         Args:
-            contrasts: The files of a slice's pictures, and those of others of its class.
+            contrasts: A slice's pictures, and others of its class.
 
         Raises:
             EmbedkitError: If the model cannot be loaded.
         """
         paths = list(dict.fromkeys(path for pair in contrasts for side in pair for path in side))
-        digests, prompts = (
-            np.array(list(map(file_digest, paths)), DIGEST),
-            list(map(PROMPT.format, self.words)),
-        )
+        digests, prompts = PICTURE.digests(paths)[0], list(map(PROMPT.format, self.words))
         pictures = self._embeddings("pictures", paths, digests, lambda part: self._model.pictures(part))
         phrases = self._embeddings(
             "words", prompts, value_digests(prompts), lambda part: self._model.phrases(part)
@@ -117,7 +115,7 @@ class Namer:
         ]
 
     def _embeddings(
-        self, kind: str, inputs: Sequence[str], digests: np.ndarray, embed: Callable[[Any], np.ndarray]
+        self, kind: str, inputs: Sequence[Any], digests: np.ndarray, embed: Callable[[Any], np.ndarray]
     ) -> np.ndarray:
         shards = list(read_shards(self.folder / kind))
 

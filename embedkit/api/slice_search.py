@@ -1,7 +1,6 @@
 """The search for a cache's slices, with its data's columns and texts, for `discover`, `annotate` and `report`."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -132,22 +131,24 @@ class SliceSearch:
             words[0].name if words and paired else None,
         )
 
-    def picture_contrasts(self) -> list[tuple[list[str], list[str]]]:
-        """For each of the worst slices, the files of its clearest pictures and of others of its class."""
-        if not (manifest := self.manifest) or not _first_example(manifest).path:
+    def picture_contrasts(self) -> list[tuple[list[Any], list[Any]]]:
+        """For each of the worst slices, its clearest pictures and others of its class."""
+        if not (manifest := self.manifest) or not _first_example(manifest).picture:
             return []
-
-        def paths(rows: np.ndarray) -> list[str]:
-            examples = find_examples(self.source.cache, manifest, rows).values()
-            return [example.path for example in examples if example.path and Path(example.path).is_file()]
-
-        contrasts = []
+        pairs = []
         for found in self.slices[:NAMED_SLICES]:
             own = self._own_class(found)
             others = own[evenly(len(own), OTHER_PICTURES)]  # the same for every slice of the class
-            contrasts.append(
-                (paths(found.part.rows[:SLICE_PICTURES]), paths(np.setdiff1d(others, found.part.rows)))
-            )
+            pairs.append((found.part.rows[:SLICE_PICTURES], np.setdiff1d(others, found.part.rows)))
+        wanted = sorted({row for pair in pairs for side in pair for row in side.tolist()})
+        examples = find_examples(self.source.cache, manifest, wanted)
+
+        def pictures(rows: np.ndarray) -> list[Any]:
+            shown = [examples[row].picture for row in rows.tolist() if row in examples]
+            absent = manifest.require_inputs().missing(shown)
+            return [picture for place, picture in enumerate(shown) if place not in absent]
+
+        contrasts = [(pictures(inside), pictures(outside)) for inside, outside in pairs]
         return contrasts if any(inside for inside, _ in contrasts) else []
 
 

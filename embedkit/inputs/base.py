@@ -1,7 +1,7 @@
 """The interfaces that every kind of input implements. Importing this module does not load torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -25,12 +25,12 @@ class Example:
 
     Attributes:
         id: The row's id.
-        path: The picture's file, or None for another kind of input.
+        picture: The picture's file or a reference to its bytes, or None for another kind of input.
         texts: The text, or both texts of a pair.
     """
 
     id: str
-    path: str | None = None
+    picture: Any = None
     texts: tuple[str, ...] = ()
 
 
@@ -54,7 +54,7 @@ class InputKind:
     folder_weight: ClassVar[float] = 1.0
 
     def parse(
-        self, cells: Sequence[list[str]], root: Path, where: Callable[[int], str]
+        self, cells: Sequence[list[Any]], root: Path, where: Callable[[int], str]
     ) -> tuple[Sequence[Any], list[str] | None]:
         """Return one input per row, and default ids for the rows or None.
 
@@ -121,6 +121,42 @@ class InputKind:
             inputs: What `parse` returned.
         """
         return {}
+
+    def fetched(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Return a few inputs in a form that is cheap to read several times, in any order.
+
+        Args:
+            inputs: Parsed inputs.
+        """
+        return inputs
+
+    def in_batches(
+        self, inputs: Sequence[Any], batches: Iterable[np.ndarray]
+    ) -> Iterator[tuple[np.ndarray, Sequence[Any]]]:
+        """Yield each batch with its inputs, which any thread can then load.
+
+        Args:
+            inputs: What `parse` returned.
+            batches: Rising positions among them.
+        """
+        return ((rows, [inputs[row] for row in rows.tolist()]) for rows in batches)
+
+    def write_copy(self, inputs: Sequence[Any], path: Path) -> None:
+        """Copy the inputs that are slow to read out of order, if there are any, into one file.
+
+        Args:
+            inputs: What `parse` returned.
+            path: The file.
+        """
+
+    def in_copy(self, inputs: Sequence[Any], path: Path) -> Sequence[Any]:
+        """Return the inputs in a form that is quick to read in any order.
+
+        Args:
+            inputs: What `write_copy` was given.
+            path: The file that it was given.
+        """
+        return inputs
 
     def is_blank(self, value: Any) -> bool:
         """Return whether an input is empty, in which case a copy of it in another split is no leak.
@@ -265,14 +301,15 @@ class Transform(ABC):
         """
         size = batching.rows or self.rows_per_batch(batching.scale)
 
-        def read(rows: np.ndarray) -> LoadedBatch:
-            loaded, faults = self.load([inputs[row] for row in rows.tolist()], batching.quick)
+        def read(batch: tuple[np.ndarray, Sequence[Any]]) -> LoadedBatch:
+            rows, values = batch
+            loaded, faults = self.load(values, batching.quick)
             tensors = batching.stage(self.collate(loaded)) if loaded else {}
             unreadable = {int(rows[place]): why for place, why in faults.items()}
             return LoadedBatch(np.delete(rows, list(faults)), tensors, unreadable, len(loaded) == size)
 
         cuts = (start + np.flatnonzero(wanted[start : start + size]) for start in range(0, len(inputs), size))
-        return prefetch(read, filter(len, cuts), batching.threads)
+        return prefetch(read, self.kind.in_batches(inputs, filter(len, cuts)), batching.threads)
 
     def load_for_training(
         self, values: Sequence[Any], augment: str | None, random: Callable[[int], np.random.Generator]

@@ -1,8 +1,8 @@
-"""Picture files: decoding them as a person sees them, and preparing them for a model."""
+"""Pictures: decoding them as a person sees them, and preparing them for a model."""
 
-import re
-import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,11 +17,13 @@ from embedkit.config import BackboneSpec
 from embedkit.core.threads import prefetch, row_slices
 from embedkit.digests import DIGEST, file_digest, value_digests
 from embedkit.errors import EmbedkitError
+from embedkit.inputs import embedded
 from embedkit.inputs.base import Batch, Example, Faults, InputKind, Transform, Unreadable
+from embedkit.inputs.embedded import Picture
+from embedkit.inputs.paths import NO_FILE, SUFFIX, on_disk, picture_files
 
 T = TypeVar("T")
 
-SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|jp2|png|webp|avif|tiff?|bmp|gif|p[pg]m|heic)", re.IGNORECASE)
 FILES_PER_JOB, READERS = 128, 4
 # On a CPU, a batch whose activations stay in the cache is far faster than a large one.
 PIXELS_PER_THREAD, MOST_PER_BATCH = 4 * 224 * 224, 512
@@ -31,18 +33,20 @@ FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000
 CROP_AREA, CROP_ASPECT = (0.7, 1.0), (3 / 4, 4 / 3)
 
 
-def open_picture(path: str, at_least: int | None = None) -> Image.Image:
+def open_picture(source: Picture, at_least: int | None = None) -> Image.Image:
     """Decode a picture as upright 8-bit RGB, on white where it is transparent.
 
     Args:
-        path: The file, in one of `FORMATS`.
+        source: A file or a reference to bytes, in one of `FORMATS`.
         at_least: If given, a large JPEG may be decoded at reduced scale, down to this many pixels a side.
 
     Raises:
         Unreadable: If the file is missing, damaged, too large or not a picture.
     """
     try:
-        with _opened(on_disk(path)) as picture:
+        with _opened(
+            on_disk(source) if isinstance(source, str) else bytes(embedded.content_of(source))
+        ) as picture:
             if picture.width * picture.height > MOST_PIXELS:
                 raise Unreadable(f"over the limit of {MOST_PIXELS:,} pixels; scale it down")
             if at_least:
@@ -58,15 +62,18 @@ def open_picture(path: str, at_least: int | None = None) -> Image.Image:
         raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
 
 
-def _opened(path: str | Path) -> Image.Image:
+def _opened(source: str | Path | bytes) -> Image.Image:
     """`Image.open` without its limit on pixels, which belongs to the whole process and is lower than ours."""
     Image.init()
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - building a Path costs as much as this read
-        start = file.read(16)
+    if isinstance(source, bytes):
+        start = source[:16]
+    else:
+        with open(source, "rb", buffering=0) as file:  # noqa: PTH123 - building a Path costs as much as this read
+            start = file.read(16)
     for read, accepts in (Image.OPEN[name] for name in FORMATS if name in Image.OPEN):
         if accepts and accepts(start) is True:
             with suppress(SyntaxError):  # a plugin raises this for a file that is not in its format
-                return read(path, None)  # type: ignore[arg-type]
+                return read(io.BytesIO(source) if isinstance(source, bytes) else source, None)  # type: ignore[arg-type]
     raise Image.UnidentifiedImageError
 
 
@@ -97,7 +104,7 @@ def _as_8_bits(picture: Image.Image) -> Image.Image:
 
 
 class Pictures(InputKind):
-    """An input is the path of a picture file.
+    """An input is the path of a picture file, or a reference to a picture in a shard or a table.
 
     Attributes:
         name: The key in `KINDS`.
@@ -117,16 +124,14 @@ class Pictures(InputKind):
 
     @override
     def parse(
-        self, cells: Sequence[list[str]], root: Path, where: Callable[[int], str]
-    ) -> tuple[list[str], list[str]]:
-        paths = [cell.strip().replace("\\", "/") for cell in cells[0]]
+        self, cells: Sequence[list[Any]], root: Path, where: Callable[[int], str]
+    ) -> tuple[list[Picture], list[str]]:
+        paths = [cell.strip().replace("\\", "/") if isinstance(cell, str) else cell for cell in cells[0]]
         if "" in paths:
             raise EmbedkitError(
                 f"{where(paths.index(''))}: the path is empty. Fill it in, or delete the row."
             )
-        return [
-            path if path.startswith("/") or path[1:3] == ":/" else f"{root}/{path}" for path in paths
-        ], paths
+        return picture_files(paths, root, where), [path if isinstance(path, str) else "" for path in paths]
 
     @override
     def owns_file(self, path: Path) -> bool:
@@ -134,41 +139,61 @@ class Pictures(InputKind):
         return bool(SUFFIX.fullmatch(path.suffix)) if path.suffix else _has_picture_header(path)
 
     @override
-    def digests(self, inputs: Sequence[str]) -> tuple[np.ndarray, Faults]:
+    def digests(self, inputs: Sequence[Picture]) -> tuple[np.ndarray, Faults]:
         faults = {}
 
-        def digest(row: int) -> bytes:
+        def digest(row: int, picture: Picture) -> bytes:
             try:
-                return file_digest(on_disk(inputs[row]))
-            except OSError as error:
-                faults[row] = error.strerror or str(error)
+                if isinstance(picture, str):
+                    return file_digest(on_disk(picture))
+                return xxhash.xxh3_128_digest(embedded.content_of(picture))
+            except (OSError, Unreadable) as error:
+                faults[row] = getattr(error, "strerror", None) or str(error)
                 return xxhash.xxh3_128_digest(f"unreadable row {row}".encode())
 
-        return np.array(_for_each_file(digest, len(inputs)), DIGEST), faults
+        return np.array(_for_each(digest, inputs), DIGEST), faults
 
     @override
-    def table_digests(self, inputs: Sequence[str], ids: Sequence[str]) -> np.ndarray:
+    def table_digests(self, inputs: Sequence[Picture], ids: Sequence[str]) -> np.ndarray:
         return value_digests(ids)
 
     @override
-    def missing(self, inputs: Sequence[str]) -> Faults:
-        absent = (row for row, path in enumerate(inputs) if not Path(on_disk(path)).is_file())
-        return dict.fromkeys(absent, "No such file or directory")
+    def missing(self, inputs: Sequence[Picture]) -> Faults:
+        files = ((row, path) for row, path in enumerate(inputs) if isinstance(path, str))
+        return {row: NO_FILE for row, path in files if not os.path.isfile(on_disk(path))}  # noqa: PTH113 - never raises
 
     @override
-    def undecodable(self, inputs: Sequence[str]) -> Faults:
-        def reason(row: int) -> str | None:
+    def undecodable(self, inputs: Sequence[Picture]) -> Faults:
+        def reason(_: int, picture: Picture) -> str | None:
             try:
-                open_picture(inputs[row], at_least=8)
+                open_picture(picture, at_least=8)
             except Unreadable as error:
                 return str(error)
             return None
 
-        return {row: why for row, why in enumerate(_for_each_file(reason, len(inputs))) if why}
+        return {row: why for row, why in enumerate(_for_each(reason, inputs)) if why}
 
     @override
-    def preview(self, name: str, value: str) -> Example:
-        return Example(name, path=value)
+    def fetched(self, inputs: Sequence[Picture]) -> list[Picture]:
+        return embedded.fetched(inputs)
+
+    @override
+    def in_batches(
+        self, inputs: Sequence[Picture], batches: Iterable[np.ndarray]
+    ) -> Iterator[tuple[np.ndarray, Sequence[Picture]]]:
+        return embedded.fetched_batches(inputs, batches)
+
+    @override
+    def write_copy(self, inputs: Sequence[Picture], path: Path) -> None:
+        embedded.write_copy(inputs, path)
+
+    @override
+    def in_copy(self, inputs: Sequence[Picture], path: Path) -> list[Picture]:
+        return embedded.in_copy(inputs, path)
+
+    @override
+    def preview(self, name: str, value: Picture) -> Example:
+        return Example(name, picture=value)
 
     @override
     def in_words(self, described: Mapping[str, Any]) -> str | None:
@@ -185,13 +210,12 @@ class Pictures(InputKind):
 PICTURE = Pictures()
 
 
-def _for_each_file(work: Callable[[int], T], count: int) -> list[T]:
-    jobs = (range(count)[part] for part in row_slices(count, FILES_PER_JOB))
-    return [
-        result
-        for results in prefetch(lambda rows: list(map(work, rows)), jobs, READERS)
-        for result in results
-    ]
+def _for_each(work: Callable[[int, Picture], T], pictures: Sequence[Picture]) -> list[T]:
+    size = embedded.ROWS_PER_FETCH if any(map(embedded.is_streamed, pictures)) else FILES_PER_JOB
+    rows = np.arange(len(pictures))
+    jobs = embedded.fetched_batches(pictures, (rows[part] for part in row_slices(len(rows), size)))
+    done = prefetch(lambda job: list(map(work, job[0].tolist(), job[1])), jobs, READERS)
+    return [result for results in done for result in results]
 
 
 @dataclass(frozen=True)
@@ -271,10 +295,10 @@ class ImageTransform(Transform):
         return np.asarray(picture.resize((width, height), self._filter).crop(box))
 
     @override
-    def load(self, values: Sequence[str], quick: bool = False) -> tuple[list[np.ndarray], Faults]:
+    def load(self, values: Sequence[Picture], quick: bool = False) -> tuple[list[np.ndarray], Faults]:
         # With `quick`, a large JPEG is decoded at reduced scale, but at least at twice the size needed.
         pictures, faults = [], {}
-        for place, path in enumerate(values):
+        for place, path in enumerate(embedded.fetched(values)):
             try:
                 pictures.append(self.fit(open_picture(path, 2 * max(self.resize) if quick else None)))
             except Unreadable as error:
@@ -283,7 +307,7 @@ class ImageTransform(Transform):
 
     @override
     def load_for_training(
-        self, values: Sequence[str], augment: str | None, random: Callable[[int], np.random.Generator]
+        self, values: Sequence[Picture], augment: str | None, random: Callable[[int], np.random.Generator]
     ) -> list[np.ndarray]:
         if augment == "none":
             return [self.fit(open_picture(path)) for path in values]
@@ -291,11 +315,11 @@ class ImageTransform(Transform):
             self.read_augmented(path, augment == "crop-flip", random(at)) for at, path in enumerate(values)
         ]
 
-    def read_augmented(self, path: str, flip: bool, rng: np.random.Generator) -> np.ndarray:
+    def read_augmented(self, path: Picture, flip: bool, rng: np.random.Generator) -> np.ndarray:
         """Return a random crop of 70–100% of the area, at an aspect ratio of 3/4 to 4/3, resized to `crop`.
 
         Args:
-            path: The picture's file.
+            path: The picture's file, or a reference to its bytes.
             flip: Whether to mirror it half of the time.
             rng: Decides the crop and the mirroring.
         """
@@ -345,15 +369,3 @@ class ImageTransform(Transform):
     @property
     def _filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
-
-
-def on_disk(path: str) -> str:
-    """Return a path in the Unicode normal form in which it exists, since macOS and other systems differ.
-
-    Args:
-        path: The path as the manifest spells it. It is returned unchanged if no form exists.
-    """
-    if path.isascii():
-        return path
-    spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
-    return next((spelling for spelling in spellings if Path(spelling).exists()), path)

@@ -47,11 +47,11 @@ class ImageTextModel:
             ) from error
         self.model.to(self.device).eval()
 
-    def pictures(self, paths: Sequence[str]) -> np.ndarray:
+    def pictures(self, paths: Sequence[Any]) -> np.ndarray:
         """Embed one batch of pictures.
 
         Args:
-            paths: Their files.
+            paths: Their files, or references to their bytes.
 
         Raises:
             EmbedkitError: If one cannot be read.

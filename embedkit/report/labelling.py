@@ -60,7 +60,7 @@ def labelling_page(
         ],
         "rows": [
             {
-                "picture": item.path and embedded_picture(item.path, PICTURE_SIDE),
+                "picture": item.picture and embedded_picture(item.picture, PICTURE_SIDE),
                 "texts": item.texts,
                 "cells": list(map(guard, line)),
             }
@@ -71,7 +71,7 @@ def labelling_page(
 
 
 def _question(prompt: Prompt, example: Example) -> str:
-    subject = "picture" if example.path else "pair of texts" if len(example.texts) == 2 else "text"
+    subject = "picture" if example.picture else "pair of texts" if len(example.texts) == 2 else "text"
     if prompt.column == "label":
         return f"Which class does this {subject} belong to?"
     if {choice.lower() for choice in prompt.choices} == {"yes", "no"}:

@@ -32,11 +32,11 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(version=__version__, **values)
 
 
-def embedded_picture(path: str, side: int) -> str:
+def embedded_picture(source: Any, side: int) -> str:
     """Return a picture as a JPEG `data:` URL, upright and without metadata.
 
     Args:
-        path: The picture's file.
+        source: The picture, as an `Example` holds it.
         side: The most pixels on its longer side.
 
     Raises:
@@ -46,9 +46,9 @@ def embedded_picture(path: str, side: int) -> str:
     from embedkit.inputs.image import open_picture
 
     try:
-        picture = open_picture(path, side)
+        picture = open_picture(source, side)
     except Unreadable as error:
-        raise EmbedkitError(f"{path} cannot be shown: {error}. Replace it and repeat `extract`.") from None
+        raise EmbedkitError(f"{source} cannot be shown: {error}. Replace it and repeat `extract`.") from None
     picture.thumbnail((side, side))
     picture.info.clear()  # a comment in the file is no part of the picture
     picture.save(saved := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
