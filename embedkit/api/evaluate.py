@@ -184,10 +184,8 @@ def _results(features: Features, provenance: dict[str, Any], notes: Sequence[str
 
 def _page(results: Results, features: Features, manifest: Manifest, options: EvaluateOptions) -> str:
     def examples(rows: Sequence[int]) -> dict[int, Example]:
-        return {
-            row: manifest.require_inputs().preview(manifest.rows.ids[row], manifest.inputs[row])
-            for row in rows
-        }
+        shown = manifest.take(np.array(rows, int)).fetched()
+        return dict(zip(rows, map(shown.require_inputs().preview, shown.rows.ids, shown.inputs), strict=True))
 
     galleries = GalleryBuilder(results, features, examples).mistakes() if options.examples else ()
     return report_page([Section(Path(options.model).name, results, [own for own in galleries if own.items])])

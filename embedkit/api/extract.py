@@ -11,11 +11,11 @@ import numpy as np
 
 from embedkit.config import BackboneSpec, Compute, DataOptions, FeatureOptions, takes
 from embedkit.core.splits import Partition
+from embedkit.data.columns import manifest_from_table
 from embedkit.data.manifest import (
     INPUT_COLUMNS,
     Data,
     Manifest,
-    manifest_from_table,
     require_readable,
 )
 from embedkit.data.reading import as_data, describe, read_manifest

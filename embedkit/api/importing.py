@@ -13,7 +13,13 @@ from embedkit.core.copies import Blocks
 from embedkit.core.head import blocks
 from embedkit.data.manifest import Manifest
 from embedkit.data.reading import as_data, describe, read_manifest
-from embedkit.data.splitting import announce_split, placed, require_no_overlap, split_record
+from embedkit.data.splitting import (
+    announce_split,
+    for_trained_model,
+    placed,
+    require_no_overlap,
+    split_record,
+)
 from embedkit.digests import DIGEST
 from embedkit.errors import EmbedkitError, some
 from embedkit.files import write_lock
@@ -74,8 +80,9 @@ def import_features(
             if manifest.kind
             else digests
         )
-        rows = placed(manifest, keys, features_of)
-        about = Description(rows, values.shape[1], provenance | split_record(manifest, described))
+        guarded = for_trained_model(manifest)  # nothing is known of the model
+        rows = placed(guarded, keys, features_of)
+        about = Description(rows, values.shape[1], provenance | split_record(guarded, described))
         cache = write_cache(output, about, features_of())
     announce_split(manifest, rows)
     return cache

@@ -1,6 +1,6 @@
 """`inspect`: what a data set or a cache holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,10 @@ from embedkit.config import DataOptions
 from embedkit.core.groups import groups_of
 from embedkit.core.rows import SPLITS, Rows
 from embedkit.data.benchmarks import differences, named_benchmark
-from embedkit.data.manifest import Manifest
-from embedkit.data.reading import as_data, read_manifest
+from embedkit.data.manifest import Data, Manifest, no_inputs_message
+from embedkit.data.reading import as_data, has_labels, no_labels_message, read_manifest
 from embedkit.data.splitting import placed
+from embedkit.data.tables import Table
 from embedkit.store.cache import Cache, is_hdf5, open_cache, work_folder
 
 
@@ -41,7 +42,7 @@ def inspect(source: Any, *, attributes: Sequence[str] = (), verify: bool = False
         and (is_hdf5(path) or path.suffix in (".h5", ".hdf5") or work_folder(path).exists())
     ):
         return _of_cache(open_cache(path), verify)
-    return _of_manifest(read_manifest(replace(data, check_counts=False), need_labels=False))
+    return _of_manifest(read_manifest(replace(data, check_counts=False), need_labels=False), data)
 
 
 def _of_cache(cache: Cache, verify: bool) -> dict[str, Any]:
@@ -65,11 +66,12 @@ def _of_cache(cache: Cache, verify: bool) -> dict[str, Any]:
     }
 
 
-def _of_manifest(manifest: Manifest) -> dict[str, Any]:
-    rows = manifest.rows if manifest.split_seed is None else placed(manifest, manifest.digests()[0])
+def _of_manifest(manifest: Manifest, data: Data) -> dict[str, Any]:
+    rows = placed(manifest, manifest.digests()[0]) if manifest.generates_splits else manifest.rows
     missing = (
         [manifest.inputs[row] for row in manifest.kind.missing(manifest.inputs)] if manifest.kind else []
     )
+    origins = _of_origins(manifest.rows, BENCHMARKS.get(manifest.benchmark or ""))
     return {
         "source": manifest.source,
         "type": "data",
@@ -78,8 +80,20 @@ def _of_manifest(manifest: Manifest) -> dict[str, Any]:
         "missing_pictures": len(missing),
         "first_missing_picture": missing[0] if missing else None,
         **_of_rows(rows),
-        **_of_origins(manifest.rows, BENCHMARKS.get(manifest.benchmark or "")),
+        **origins,
+        "notes": [*_remarks(manifest, data), *origins["notes"]],
     }
+
+
+def _remarks(manifest: Manifest, data: Data) -> Iterator[str]:
+    table = Table(manifest.source, manifest.header, {}, ())
+    if manifest.kind is None:
+        yield no_inputs_message(table)
+    if not manifest.rows.classes and not has_labels(data, manifest.header):
+        yield no_labels_message(data, table)
+    if manifest.val_from:
+        unless = ", unless the model was trained on it" if manifest.val_from == "train" else ""
+        yield f"There are no val rows, so some are cut from {manifest.val_from}{unless}."
 
 
 def _of_origins(rows: Rows, benchmark: Benchmark | None, backbone: str | None = None) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from embedkit.core.rows import MISSING, SPLITS
 from embedkit.core.sampling import capped, stream
 from embedkit.data.manifest import Manifest
 from embedkit.data.reading import as_data
+from embedkit.data.splitting import for_trained_model
 from embedkit.discovery.sample import MOST_ROWS
 from embedkit.errors import EmbedkitError
 from embedkit.progress import log
@@ -107,7 +108,8 @@ def repair(options: RepairOptions) -> Repair:
     trained = options.head and not options.pooling and bool(options.checkpoint or is_run(options.backbone))
     extraction = ExtractOptions(data, options.backbone, folder / CACHE_NAME, **settings)
     log.info("1/4 Caching the model's features.")
-    cache = extract_rows(extraction, partial(_needed_rows, unlabelled=answered, all_train=not trained))
+    needed = partial(_needed_rows, unlabelled=answered, all_train=not trained, own=bool(options.checkpoint))
+    cache = extract_rows(extraction, needed)
     log.info("2/4 Looking for where the model fails.")
     shared = {"labels": options.labels, "encoding": data.encoding, "device": options.device}
     findings = discover(
@@ -134,23 +136,27 @@ def _require_own_folder(folder: Path, options: RepairOptions) -> None:
     require_own_page(folder / REPORT_NAME)
 
 
-def _needed_rows(manifest: Manifest, digests: np.ndarray, unlabelled: bool, all_train: bool) -> np.ndarray:
+def _needed_rows(
+    manifest: Manifest, digests: np.ndarray, unlabelled: bool, all_train: bool, own: bool
+) -> np.ndarray:
     """The rows that the methods and the verdict read.
 
     A model with its own head needs no more of train than `auto` takes. Train rows that share their content or
     their subject with another split are kept, so that those rows are still known not to be new.
     """
-    rows = manifest.rows
+    rows, val_from = manifest.rows, (for_trained_model(manifest) if own else manifest).val_from
     for name in SPLITS[1:] if manifest.split_seed is None else ():
-        if not rows.labels.known[rows.in_split(name)].any():
+        if not rows.labels.known[rows.in_split(name)].any() and not (name == "val" and val_from):
             raise EmbedkitError(
                 f"{manifest.source} has no labelled {name} row. A repair is chosen on val and scored on test, so "
                 "mark some rows that the model has not seen as each."
+                + " Or halve test with --val-from test."
+                * bool(name == "val" and manifest.val_from)
             )
     needed, train = rows.labels.known | unlabelled, rows.splits == SPLITS.index("train")
     pool = np.flatnonzero(~needed & (rows.splits == SPLITS.index("val")))
     needed[pool[random_order(rows.ids[pool])[:UNLABELLED_ROWS]]] = True
-    if not all_train:
+    if not all_train and val_from != "train":
         places = np.flatnonzero(train & rows.labels.known)
         cells = groups_of(rows.take(places)).cells()
         strata = np.where(cells == MISSING, rows.labels.codes[places], len(rows.classes) + cells)

@@ -1,6 +1,7 @@
 """`train`: fine-tune a backbone by ERM into a run folder."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,13 @@ from embedkit.core.rows import Rows
 from embedkit.core.splits import Partition, make_partition
 from embedkit.data.manifest import Manifest, unreadable_error
 from embedkit.data.reading import as_data, describe, read_manifest
-from embedkit.data.splitting import announce_split, placed, require_known_training_rows, require_no_overlap
+from embedkit.data.splitting import (
+    announce_split,
+    for_trained_model,
+    placed,
+    require_known_training_rows,
+    require_no_overlap,
+)
 from embedkit.digests import arrays_digest
 from embedkit.errors import EmbedkitError, some
 from embedkit.files import write_lock
@@ -21,8 +28,10 @@ from embedkit.store.run import Run, is_run, open_run, start_run
 
 if TYPE_CHECKING:
     from embedkit.models.backbone import Backbone
+    from embedkit.models.train import DistributedContext
 
 
+COPY_NAME = "inputs.tmp"
 TRAIN_HINT = "Replace them, or delete their rows."
 
 
@@ -80,6 +89,8 @@ def train(options: TrainOptions) -> Run:
         seed_torch(settings.seed, "new layers")
         model = replace(load_backbone(spec, classifier=True), trained_head=True)
         require_same_kind(model, manifest)
+        trained = spec.checkpoint or set(model.class_names or ()) == set(manifest.rows.classes)
+        given, manifest = manifest, for_trained_model(manifest) if trained else manifest
         model.set_outputs(len(manifest.rows.classes))
         fresh = not output.exists() or (output.is_dir() and not any(output.iterdir()))
         if not fresh and not is_run(output):
@@ -97,7 +108,7 @@ def train(options: TrainOptions) -> Run:
                 "data": describe(data),
             }
             start_run(output, record, digests, rows.splits, partition.roles(len(rows)))
-            announce_split(manifest, rows)
+            announce_split(given, rows)
         context.wait()
         run = open_run(output)
         manifest, partition = _as_in_run(run, manifest, digests, settings)
@@ -108,9 +119,24 @@ def train(options: TrainOptions) -> Run:
             return run
         if context.is_main:
             warn_of_truncation(model, manifest, " (see --max-length)")
-        Trainer(model, manifest, partition, settings, compute, context).train(run)
-        context.wait()
+        with _shuffleable(manifest, output / COPY_NAME, context) as shuffleable:
+            Trainer(model, shuffleable, partition, settings, compute, context).train(run)
+            context.wait()
     return run
+
+
+@contextmanager
+def _shuffleable(manifest: Manifest, path: Path, context: "DistributedContext") -> Iterator[Manifest]:
+    """Training draws rows at random, so inputs that can only be streamed are copied to `path` while it lasts."""
+    kind = manifest.require_inputs()
+    try:
+        if context.is_main:
+            kind.write_copy(manifest.inputs, path)
+        context.wait()
+        yield replace(manifest, inputs=kind.in_copy(manifest.inputs, path))
+    finally:
+        if context.is_main:
+            path.unlink(missing_ok=True)
 
 
 def _rows_with_splits(manifest: Manifest, digests: np.ndarray, model: "Backbone", compute: Compute) -> Rows:
@@ -118,7 +144,7 @@ def _rows_with_splits(manifest: Manifest, digests: np.ndarray, model: "Backbone"
 
     A generated split must keep near-copies together, so they are found first, with the backbone before training.
     """
-    if manifest.split_seed is None:
+    if not manifest.generates_splits:
         return placed(manifest, digests)
     from embedkit.models.extract import stored_features
 
@@ -132,7 +158,7 @@ def _as_in_run(
     """The run's own split and partition, unless the rows have changed since it began."""
     known, made = run.rows(), manifest.split_seed is not None
     if np.array_equal(known.digests, digests) and (
-        made or np.array_equal(known.splits, manifest.rows.splits)
+        made or np.array_equal(manifest.as_given(known.splits), manifest.rows.splits)
     ):
         assert known.roles is not None
         return replace(manifest, rows=replace(manifest.rows, splits=known.splits)), Partition.from_roles(

@@ -22,6 +22,7 @@ FLAGS = {
     "method": ("--method", "-m"),
     "methods": ("--method", "-m"),
     "attributes": ("--attribute",),
+    "map_labels": ("--map-label",),
     "datasets": ("--dataset",),
     "rows": ("--row",),
     "settings": ("--set",),
@@ -35,6 +36,7 @@ COMMA_SEPARATED: dict[str, Callable[[str], Any]] = {
     "std": float,
     "classes": str,
     "values": str,
+    "one_hot": str,
 }
 
 
@@ -129,6 +131,8 @@ def _reading_parameters() -> tuple[dict[str, inspect.Parameter], dict[str, str]]
 
     parameters, docs = dict(inspect.signature(Data).parameters), parameter_docs(Data)
     del parameters["source"], parameters["columns"], docs["source"]
+    for name in ("map_labels", "bins"):  # their default is a factory
+        parameters[name] = parameters[name].replace(default=None)
     for role in COLUMNS:
         name = f"{role}_column"
         parameters[name] = inspect.Parameter(
@@ -150,6 +154,11 @@ def _parsed(name: str, value: Any) -> Any:
         return dict(map(_setting, value))
     if name == "explain":
         return dict(map(_explanation, value))
+    if name == "map_labels":
+        return _pairs("--map-label", "OLD=NEW", value)
+    if name == "bins":
+        pairs = _pairs("--bins", "COLUMN=EDGES", value).items()
+        return {column: [] if edges.lower() == "none" else edges.split(",") for column, edges in pairs}
     if name == "methods":
         return [method for names in value for method in names.split(",")]
     if name not in COMMA_SEPARATED:
@@ -158,6 +167,17 @@ def _parsed(name: str, value: Any) -> Any:
         return [COMMA_SEPARATED[name](part.strip()) for part in value.split(",") if part.strip()]
     except ValueError:
         raise EmbedkitError(f"--{name} takes numbers with commas between them, not {value!r}.") from None
+
+
+def _pairs(flag: str, form: str, texts: Sequence[str]) -> dict[str, str]:
+    """Split each as `_explanation` does, but the value may be empty."""
+    pairs: dict[str, str] = {}
+    for text in texts:
+        if not (match := re.fullmatch(r"(.*?[^<>])=(.*)", text, re.DOTALL)):
+            raise EmbedkitError(f"{flag} takes {form}, not {text!r}.")
+        if pairs.setdefault(match[1].strip(), match[2].strip()) != match[2].strip():
+            raise EmbedkitError(f"{flag} is given twice for {match[1]!r}. Keep one.")
+    return pairs
 
 
 def _explanation(text: str) -> tuple[str, str]:

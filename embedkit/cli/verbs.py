@@ -26,6 +26,11 @@ LABEL_OPTIONS = (
     "allow_overlap",
     "subject",
     "held_out",
+    "one_hot",
+    "label_from_name",
+    "map_labels",
+    "bins",
+    "val_from",
 )
 
 
@@ -335,7 +340,7 @@ VERBS = {
         _evaluate,
         ["model", "data"],
         "data",
-        ("split_seed", "allow_overlap", "held_out"),
+        ("split_seed", "allow_overlap", "held_out", "val_from"),
     ),
     "download": Verb(
         "Fetch a benchmark, or learn which files to put where.", "download", _download, ["benchmark"]

@@ -1,24 +1,27 @@
 """`Data`, which says where the examples are, and `Manifest`, their table after checking and encoding."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from embedkit.core.rows import Categorical, Rows
-from embedkit.data.tables import Table, likeness_key, tidy
+from embedkit.config import choices
+from embedkit.core.rows import SPLITS, Categorical, Rows
+from embedkit.data.tables import Table, cell_text, plain_name
 from embedkit.digests import value_digests
-from embedkit.errors import EmbedkitError, require_choice, some
+from embedkit.errors import EmbedkitError, require_choice, shortened
 from embedkit.inputs import KINDS
 from embedkit.inputs.base import Faults, InputKind
+from embedkit.inputs.paths import NO_FILE
+
+ValSource = Literal["train", "test", "none"]
 
 INPUT_COLUMNS = tuple(column for kind in KINDS.values() for column in kind.columns)
 COLUMNS = (*INPUT_COLUMNS, "label", "split", "id")
-MOST_CLASSES = 10_000
-MOST_ATTRIBUTE_VALUES = 500
-MOST_LISTED = 100  # unreadable inputs that one message names
+MOST_LISTED = 5  # unreadable inputs that one message names
 SPLIT_CODES = {
     name: code
     for code, names in enumerate(
@@ -33,7 +36,7 @@ class Data:
     """Where the examples are, and how to read them.
 
     Attributes:
-        source: A manifest, a folder of class folders, BENCHMARK:DIR, or a pandas or Arrow table.
+        source: A manifest, a folder, a pattern of files, BENCHMARK:DIR, a table in memory, or a dict of them by split.
         attributes: Columns whose values divide the classes into groups. By default 'attribute', if it exists.
         columns: Other names for the usual columns, as in {"label": "y"}.
         encoding: The manifest's text encoding.
@@ -43,6 +46,11 @@ class Data:
         check_counts: Refuse a benchmark whose counts differ from the published ones.
         subject: The column of patients, videos or authors, whose rows must stay together.
         held_out: The model saw none of these rows. Needed if it has a head and the data has no split column.
+        one_hot: Columns of 0 and 1, one for each class, to read instead of a label column.
+        label_from_name: A regular expression whose first group finds the class in a file's name, as in '(.+)_'.
+        map_labels: New classes for some labels. On the command line, OLD=NEW or A,B=NEW; * stands for all others.
+        bins: The edges at which to cut numeric attributes. On the command line, as in age=30,60 or age=none.
+        val_from: The split from which val is cut, if the data's own split has none.
     """
 
     source: Any
@@ -55,12 +63,27 @@ class Data:
     check_counts: bool = True
     subject: str | None = None
     held_out: bool = False
+    one_hot: Sequence[str] = ()
+    label_from_name: str | None = None
+    map_labels: Mapping[str, str] = field(default_factory=dict)
+    bins: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    val_from: ValSource = "train"
 
     def __post_init__(self) -> None:
         names = [self.attributes] if isinstance(self.attributes, str) else self.attributes
         object.__setattr__(self, "attributes", tuple(dict.fromkeys(names)))
         for role in self.columns:
             require_choice("kind of column", role, COLUMNS)
+        require_choice("split for --val-from", self.val_from, choices(ValSource))
+        names = self.one_hot.split(",") if isinstance(self.one_hot, str) else self.one_hot
+        object.__setattr__(self, "one_hot", tuple(dict.fromkeys(names)))
+        mapping = {cell_text(old): cell_text(new) for old, new in self.map_labels.items()}
+        object.__setattr__(self, "map_labels", mapping)
+        object.__setattr__(self, "bins", {name: _edges(name, edges) for name, edges in self.bins.items()})
+        if sum(map(bool, (self.one_hot, self.label_from_name, "label" in self.columns))) > 1:
+            raise EmbedkitError("Give only one of --label-column, --one-hot and --label-from-name.")
+        if self.label_from_name:
+            _require_group(self.label_from_name)
 
     def column(self, role: str) -> str:
         """Return the name that a standard column has in this table.
@@ -76,8 +99,56 @@ class Data:
         return [
             *map(self.column, COLUMNS),
             *(self.attributes or ["attribute"]),
+            *self.bins,
+            *self.one_hot,
             *filter(None, [self.subject]),
         ]
+
+    @property
+    def labelled(self) -> bool:
+        """Whether labels and attributes are read."""
+        return self.column("label") in self.wanted
+
+    def attributes_in(self, table: Table) -> list[str]:
+        """Return the names of the attributes. A column that has bins is one.
+
+        Args:
+            table: The columns that `wanted` names.
+        """
+        names = self.attributes or [name for name in ["attribute"] if name in table.columns]
+        return [*names, *(name for name in self.bins if plain_name(name) not in map(plain_name, names))]
+
+
+def _edges(name: str, edges: Any) -> list[float]:
+    try:
+        numbers = np.array(edges, float)
+    except (TypeError, ValueError):
+        numbers = np.array(np.nan)
+    if numbers.ndim != 1 or not np.isfinite(numbers).all() or (np.diff(numbers) <= 0).any():
+        raise EmbedkitError(f"The bins of {name} must be rising numbers, as in {name}=30,60, not {edges!r}.")
+    return numbers.tolist()
+
+
+def _require_group(pattern: str) -> None:
+    try:
+        fault = "" if re.compile(pattern).groups else "it has no group"
+    except re.error as error:
+        fault = str(error)
+    if fault:
+        raise EmbedkitError(
+            f"--label-from-name cannot be {pattern}: {fault}. Put brackets around the class, as in '(.+)_'."
+        )
+
+
+def no_inputs_message(table: Table) -> str:
+    """Return the message for a table in which no column is known to hold the inputs.
+
+    Args:
+        table: The table.
+    """
+    names = [kind.columns[0] for kind in KINDS.values()]
+    options = " or ".join(f"--{name}-column" for name in names)
+    return table.lacks(" or ".join(map(repr, names)), f"Name the inputs with {options}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,11 +166,14 @@ class Manifest:
         benchmark: Its name in the catalog, if it is a benchmark.
         subjects: Each row's patient, video or author, if a column was named.
         held_out: Whether the user states that the model saw none of these rows.
+        val_from: The split from which val is to be cut, if the source has a split without val.
+        val_seed: The seed of that cut.
+        header: The names of all columns of the source.
     """
 
     source: str
     rows: Rows
-    row_numbers: Sequence[int]
+    row_numbers: Sequence[Any]
     kind: InputKind | None
     inputs: Sequence[Any]
     split_seed: int | None = None
@@ -107,6 +181,9 @@ class Manifest:
     benchmark: str | None = None
     subjects: Categorical | None = None
     held_out: bool = False
+    val_from: str | None = None
+    val_seed: int = 0
+    header: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -133,6 +210,25 @@ class Manifest:
             subjects=self.subjects and self.subjects.take(rows),
         )
 
+    @property
+    def generates_splits(self) -> bool:
+        """Whether `placed` decides the split of some or all rows."""
+        return self.split_seed is not None or self.val_from is not None
+
+    def as_given(self, splits: np.ndarray) -> np.ndarray:
+        """Return splits as they were before val was cut, for comparison with the source's.
+
+        Args:
+            splits: Indices into `SPLITS`, from a cache or a run.
+        """
+        if self.val_from is None:
+            return splits
+        return np.where(splits == SPLITS.index("val"), SPLITS.index(self.val_from), splits)
+
+    def fetched(self) -> "Manifest":
+        """Return this manifest of a few rows with inputs that are cheap to read several times."""
+        return replace(self, inputs=self.require_inputs().fetched(self.inputs))
+
     def require_inputs(self) -> InputKind:
         """Return the kind of input.
 
@@ -140,11 +236,7 @@ class Manifest:
             EmbedkitError: If there is no input column.
         """
         if self.kind is None:
-            names = [kind.columns[0] for kind in KINDS.values()]
-            raise EmbedkitError(
-                f"{self.source} has no column {' or '.join(map(repr, names))}. "
-                f"Name the inputs with {' or '.join(f'--{name}-column' for name in names)}."
-            )
+            raise EmbedkitError(no_inputs_message(Table(self.source, self.header, {}, ())))
         return self.kind
 
     def digests(self) -> tuple[np.ndarray, Faults]:
@@ -162,129 +254,6 @@ class Manifest:
             raise EmbedkitError(
                 f"{self.source} has {found}. A classifier needs rows of at least two classes."
             )
-
-
-def manifest_from_table(table: Table, data: Data, root: Path, need_labels: bool = True) -> Manifest:
-    """Check and encode a table's cells, and return them as a manifest.
-
-    Args:
-        table: The columns that `data.wanted` names.
-        data: How to interpret them.
-        root: The absolute folder that picture paths are relative to.
-        need_labels: Whether the label column must exist.
-
-    Raises:
-        EmbedkitError: If the table is empty, a named column is missing, or a cell is invalid.
-    """
-    for role, name in data.columns.items():
-        table.require(name, f"Correct --{role.replace('_', '-')}-column.")
-    if need_labels:
-        table.require(data.column("label"), "Name the class column with --label-column.")
-    size = len(table.row_numbers)
-    if not size:
-        raise EmbedkitError(
-            f"{table.source} has no rows under a header that names the inputs. Check the header, or add examples."
-        )
-    labels = Categorical.of([""] * size)
-    if data.column("label") in table.columns:
-        labels = _categorical(table, data.column("label"), MOST_CLASSES)
-    names = data.attributes or [name for name in ["attribute"] if name in table.columns]
-    attributes = {name: _attribute(table, name) for name in names}
-    kind, inputs, natural_ids = _inputs(table, data, root)
-    made = data.column("split") not in table.columns
-    splits = np.full(size, SPLIT_CODES["val"], np.int8) if made else _splits(table, data.column("split"))
-    rows = Rows(_ids(table, data.column("id"), natural_ids), labels, attributes, splits)
-    return Manifest(
-        table.source,
-        rows,
-        table.row_numbers,
-        kind,
-        inputs,
-        data.split_seed if made else None,
-        data.allow_overlap,
-        subjects=_subjects(table, data.subject) if data.subject else None,
-        held_out=data.held_out,
-    )
-
-
-def _categorical(table: Table, name: str, most: int) -> Categorical:
-    cells = table.columns[name]
-    tidied = {cell: tidy(cell) for cell in dict.fromkeys(cells)}
-    values = [tidied[cell] for cell in cells]
-    distinct = [value for value in dict.fromkeys(tidied.values()) if value]
-    if len(distinct) > most:
-        raise EmbedkitError(
-            f"{table.source}: column {name!r} has {len(distinct):,} different values ({some(distinct, 3)}); "
-            f"the limit is {most:,}. Name another column, or bin its values into a few categories."
-        )
-    seen: dict[str, str] = {}
-    for value in distinct:
-        if (other := seen.setdefault(likeness_key(value), value)) != value:
-            raise EmbedkitError(
-                f"{table.where(values.index(value))}: {name} {value!r} looks like {other!r} in row "
-                f"{table.row_numbers[values.index(other)]}. Spell them alike, or rename one if they differ."
-            )
-    return Categorical.of(values)
-
-
-def _attribute(table: Table, name: str) -> Categorical:
-    table.require(name, "Correct --attribute.")
-    return _categorical(table, name, MOST_ATTRIBUTE_VALUES)
-
-
-def _inputs(table: Table, data: Data, root: Path) -> tuple[InputKind | None, Sequence[Any], list[str] | None]:
-    """The kind of input, the inputs, and their default ids if the kind has any."""
-    found = [kind for kind in KINDS.values() if data.column(kind.columns[0]) in table.columns]
-    found = [kind for kind in found if kind.columns[0] in data.columns] or found
-    if len(found) > 1:
-        options = (f"--{kind.columns[0]}-column {data.column(kind.columns[0])}" for kind in found)
-        raise EmbedkitError(
-            f"{table.source} has both {' and '.join(f'{kind.name}s' for kind in found)}. "
-            f"Choose with {' or '.join(options)}."
-        )
-    if not found:
-        return None, (), None
-    cells = [table.columns[name] for name in map(data.column, found[0].columns) if name in table.columns]
-    inputs, ids = found[0].parse(cells, root, table.where)
-    return found[0], inputs, ids
-
-
-def _ids(table: Table, name: str, natural: list[str] | None) -> np.ndarray:
-    if name not in table.columns and natural is None:
-        return np.array([str(number) for number in range(1, len(table.row_numbers) + 1)], object)
-    what = "id" if name in table.columns else "path"
-    ids = [tidy(cell) for cell in table.columns.get(name) or natural or ()]
-    first: dict[str, int] = {}
-    for index, value in enumerate(ids):
-        if not value:
-            raise EmbedkitError(
-                f"{table.where(index)}: the id is empty. Fill it in, or remove the id column."
-            )
-        if first.setdefault(value, index) != index:
-            raise EmbedkitError(
-                f"{table.where(index)}: the {what} {value!r} is also in row {table.row_numbers[first[value]]}. "
-                "Delete one of the rows, or give each row an id of its own."
-            )
-    return np.array(ids, object)
-
-
-def _splits(table: Table, name: str) -> np.ndarray:
-    cells = table.columns[name]
-    codes = {cell: SPLIT_CODES.get(likeness_key(cell)) for cell in dict.fromkeys(cells)}
-    for cell, code in codes.items():
-        if code is None:
-            raise EmbedkitError(
-                f"{table.where(cells.index(cell))}: the split is {cell.strip()!r}. Write train, val or test "
-                "(or 0, 1, 2), or remove the column to have a split made."
-            )
-    return np.array([codes[cell] for cell in cells], np.int8)
-
-
-def _subjects(table: Table, name: str) -> Categorical:
-    """`P01` and `p01` are one subject: merging two by mistake is harmless, but splitting one leaks."""
-    cells = table.require(name, "Correct --subject.")
-    keys = {cell: likeness_key(cell) for cell in set(cells)}
-    return Categorical.of([keys[cell] for cell in cells])
 
 
 def require_readable(manifest: Manifest, reasons: Mapping[int, str], skip: bool, hint: str) -> None:
@@ -309,15 +278,15 @@ def unreadable_error(manifest: Manifest, reasons: Mapping[int, str], hint: str) 
     Args:
         manifest: The rows.
         reasons: Why each unreadable input failed, by position.
-        hint: The advice that ends the message. If all of several inputs failed, it suggests --root instead.
+        hint: The advice that ends the message. If all of several files are missing, it suggests --root instead.
     """
-    if len(reasons) == len(manifest) > 1:
+    if len(reasons) == len(manifest) > 1 and set(reasons.values()) == {NO_FILE}:
         return EmbedkitError(
             f"{manifest.source}: no picture can be read; the first is {manifest.inputs[0]} ({reasons[0]}). "
             "Paths are relative to the manifest; if the pictures are elsewhere, name their folder with --root."
         )
     lines = [
-        f"  row {manifest.row_numbers[row]}: {manifest.inputs[row]} ({why})"
+        f"  row {manifest.row_numbers[row]}: {shortened(str(manifest.inputs[row]), 200)} ({why})"
         for row, why in sorted(reasons.items())
     ]
     lines[MOST_LISTED:] = [f"  and {len(lines) - MOST_LISTED:,} more"] if len(lines) > MOST_LISTED else []

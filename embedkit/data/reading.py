@@ -1,20 +1,22 @@
-"""Turning the DATA argument (a table, a folder or a benchmark) into a manifest."""
+"""Turning the DATA argument (tables, a folder or a benchmark) into a manifest."""
 
-import os
 from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from embedkit.config import DataOptions
-from embedkit.data.benchmarks import named_benchmark, read_benchmark, refuse_near_miss
-from embedkit.data.manifest import SPLIT_CODES, Data, Manifest, manifest_from_table
-from embedkit.data.tables import Table, plain_name, read_table
-from embedkit.errors import EmbedkitError, some
-from embedkit.inputs import KINDS
+from embedkit.data.benchmarks import named_benchmark, read_benchmark
+from embedkit.data.columns import LABEL_HINT, manifest_from_table
+from embedkit.data.gathering import FOLDER, gather
+from embedkit.data.labels import one_hot_columns
+from embedkit.data.layouts import matching
+from embedkit.data.manifest import SPLIT_CODES, Data, Manifest
+from embedkit.data.tables import Table, plain_name
+from embedkit.errors import EmbedkitError, shortened, some
 from embedkit.progress import log
-
-SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 
 
 def as_data(data: Any, options: DataOptions | None = None) -> Data:
@@ -41,16 +43,55 @@ def read_manifest(data: Data, need_labels: bool = True) -> Manifest:
     """
     if named := named_benchmark(data.source):
         return read_benchmark(*named, data)
-    if not isinstance(data.source, str | Path):
-        table, root = read_table(data.source, data.wanted), Path.cwd()
-    elif (path := Path(data.source).expanduser()).is_dir() and not (path / "manifest.csv").exists():
-        table, root = _read_class_folders(path, data.encoding, data.column("label") in data.wanted), path
+    table, root, read = gather(data)
+    if (
+        need_labels
+        and table.row_numbers
+        and not has_labels(data, table.columns)
+        and "label" not in data.columns
+    ):
+        raise EmbedkitError(no_labels_message(data, table))
+    return manifest_from_table(table, read, Path(data.root or root).absolute(), need_labels)
+
+
+def has_labels(data: Data, columns: Collection[str]) -> bool:
+    """Return whether the options or the table say where the classes are.
+
+    Args:
+        data: The options.
+        columns: The names of the table's columns.
+    """
+    return bool(data.one_hot or data.label_from_name) or plain_name(data.column("label")) in map(
+        plain_name, columns
+    )
+
+
+def no_labels_message(data: Data, table: Table) -> str:
+    """Return the message for a table without a label column, with the options that could give it one.
+
+    Args:
+        data: Where the examples are.
+        table: Gives the source's name and header.
+    """
+    hint = LABEL_HINT
+    if names := one_hot_columns(unused_columns(data)):
+        hint += f" Or give --one-hot {shortened(','.join(names))}."
     else:
-        if not path.exists():
-            refuse_near_miss(path)
-        path = path / "manifest.csv" if path.is_dir() else path
-        table, root = read_table(path, data.wanted, data.encoding), path.parent
-    return manifest_from_table(table, data, Path(data.root or root).absolute(), need_labels)
+        with _quiet():
+            folders = gather(replace(data, attributes=[FOLDER]))[0].columns.get(FOLDER, ())
+        if len(names := sorted(set(folders) - SPLIT_CODES.keys())) > 1:
+            hint += f" If the classes are the folders {some(names, 3)}, give --label-column {FOLDER}."
+    return table.lacks(repr(data.column("label")), hint)
+
+
+def exists(source: str) -> bool:
+    """Return whether a source's folder, file or files are there.
+
+    Args:
+        source: As `describe` records it.
+    """
+    path = named[1] if (named := named_benchmark(source)) else Path(source)
+    return path.exists() or bool(matching(path))
 
 
 def unused_columns(data: Data) -> dict[str, list[str]]:
@@ -59,16 +100,24 @@ def unused_columns(data: Data) -> dict[str, list[str]]:
     Args:
         data: Where the examples are, and which columns have a role.
     """
-    source = data.source
-    if isinstance(source, str | Path):
-        path = Path(source).expanduser()
-        if not (source := path / "manifest.csv" if path.is_dir() else path).is_file():
-            return {}
-    header = read_table(source, data.wanted, data.encoding).header
-    counts = Counter(map(plain_name, [*header, *data.wanted, ""]))
-    unused = [name for name in header if counts[plain_name(name)] == 1]
-    columns = read_table(source, [*data.wanted, *unused], data.encoding).columns if unused else {}
-    return {name: columns[name] for name in unused}
+    if named_benchmark(data.source):
+        return {}
+    with _quiet():
+        table, _, data = gather(data)
+        counts = Counter(map(plain_name, [*table.header, *data.wanted, *table.pictures, ""]))
+        unused = [name for name in table.header if counts[plain_name(name)] == 1]
+        columns = gather(replace(data, attributes=[*data.attributes, *unused]))[0].columns if unused else {}
+    return {name: columns[name] for name in unused if name in columns}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """For data that is read a second time, whose warnings have been given."""
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
 
 
 def describe(data: Data) -> dict[str, Any]:
@@ -81,6 +130,7 @@ def describe(data: Data) -> dict[str, Any]:
     return values | {
         "source": _absolute(data.source),
         "attributes": list(data.attributes),
+        "one_hot": list(data.one_hot),
         "columns": dict(data.columns),
         "root": str(Path(data.root).absolute()) if data.root else None,
     }
@@ -90,49 +140,3 @@ def _absolute(source: Any) -> str | None:
     if named := named_benchmark(source):
         return f"{named[0].name}:{named[1].absolute()}"
     return str(Path(source).expanduser().absolute()) if isinstance(source, str | Path) else None
-
-
-def _read_class_folders(root: Path, encoding: str, labelled: bool = True) -> Table:
-    """List a folder as a table. Without `labelled`, files at any depth count, and folder names are ignored."""
-    paths = [path for path in _files(root) if "/" in path or not labelled]
-    owned = {kind: [path for path in paths if kind.owns_file(root / path)] for kind in KINDS.values()}
-    kind = max(owned, key=lambda kind: kind.folder_weight * len(owned[kind]))
-    kept = owned[kind]
-    if not kept and not labelled:
-        raise EmbedkitError(f"{root} holds no pictures or .txt files. Check the path, or give a manifest.")
-    if not kept:
-        raise EmbedkitError(
-            f"{root} has no subfolder with pictures or .txt files. Make one per class, or give a manifest."
-        )
-    if others := sorted(set(paths) - set(kept)):
-        log.warning("%s: skipped %d files of other kinds: %s", root, len(others), some(others, 3))
-    columns = {"id": kept, **(_labels_and_splits(root, kept) if labelled else {})}
-    columns[kind.columns[0]] = [kind.cell_for_file(root, path, encoding) for path in kept]
-    return Table(str(root), tuple(columns), columns, range(1, len(kept) + 1))
-
-
-def _labels_and_splits(root: Path, paths: list[str]) -> dict[str, list[str]]:
-    parts = [path.split("/") for path in paths]
-    columns = {"label": [part[0] for part in parts]}
-    tops = set(columns["label"])
-    if splits := {top for top in tops if top.lower() in SPLIT_CODES and not top.isdigit()}:
-        if splits != tops:
-            raise EmbedkitError(
-                f"{root} has {some(sorted(tops - splits))} beside {some(sorted(splits))}. "
-                "Put every class folder inside a split folder, as in train/cat."
-            )
-        columns |= {"split": columns["label"], "label": [part[1] if len(part) > 2 else "" for part in parts]}
-    return columns
-
-
-def _files(root: Path) -> list[str]:
-    found = []
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = filter(_is_user_file, subfolders)
-        inside = Path(folder).relative_to(root)
-        found += [(inside / name).as_posix() for name in names if _is_user_file(name)]
-    return sorted(found)
-
-
-def _is_user_file(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in SYSTEM_NAMES

@@ -14,7 +14,8 @@ from embedkit.digests import arrays_digest, find, fingerprint
 from embedkit.errors import EmbedkitError
 from embedkit.progress import log
 
-TEST = SPLITS.index("test")
+VAL, TEST = SPLITS.index("val"), SPLITS.index("test")
+VAL_SHARES = {"train": (0.8, 0.2, 0.0), "test": (0.0, 0.5, 0.5)}  # of the split from which val is cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +135,7 @@ def placed(
     known: KnownRows | None = None,
     shares: tuple[float, ...] = SHARES,
 ) -> Rows:
-    """Return the manifest's rows with their clusters, and with a generated split if they had none.
+    """Return the manifest's rows with their clusters, and with a generated split or val if they had none.
 
     Args:
         manifest: The rows.
@@ -143,7 +144,7 @@ def placed(
         known: Rows that keep the split that they had.
         shares: The probabilities of train, val and test in a generated split.
     """
-    rows, subjects, made = manifest.rows, manifest.subjects, manifest.split_seed is not None
+    rows, subjects = manifest.rows, manifest.subjects
     groupings = [digests]
     if subjects:
         groupings.append(np.where(subjects.known, subjects.codes, -1 - np.arange(len(rows))))
@@ -152,30 +153,72 @@ def placed(
         clusters = find_clusters(features, labels, groupings)
     else:
         clusters = merged(len(rows), groupings)
-    if not made:
+    if not manifest.generates_splits:
         return replace(rows, clusters=clusters)
     keys = split_keys(digests.tolist())
     if subjects:
         keys[subjects.known] = split_keys(map(str.encode, subjects.names))[subjects.codes[subjects.known]]
     previous = known.look_up(digests, known.splits) if known else None
-    assert manifest.split_seed is not None
-    splits = make_splits(keys, clusters, rows.labels.known, manifest.split_seed, shares, previous)
+    if manifest.split_seed is None:
+        splits = _with_val(manifest, keys, clusters, previous)
+    else:
+        splits = make_splits(keys, clusters, rows.labels.known, manifest.split_seed, shares, previous)
     return replace(rows, splits=splits, clusters=clusters)
 
 
+def _with_val(
+    manifest: Manifest, keys: np.ndarray, clusters: np.ndarray, previous: np.ndarray | None
+) -> np.ndarray:
+    """Move whole clusters of one split to val. One with no label, or with rows in the other split, stays."""
+    assert manifest.val_from
+    rows, source = manifest.rows, SPLITS.index(manifest.val_from)
+    inside = rows.splits == source
+    if previous is not None:
+        previous = np.where(inside & np.isin(previous, (source, VAL)), previous, MISSING)
+    labelled = rows.labels.known & inside
+    drawn = make_splits(keys, clusters, labelled, manifest.val_seed, VAL_SHARES[manifest.val_from], previous)
+    movable = np.isin(clusters, clusters[labelled]) & ~np.isin(clusters, clusters[~inside])
+    return np.where(movable & (drawn == VAL), VAL, rows.splits).astype(np.int8)
+
+
+def for_trained_model(manifest: Manifest) -> Manifest:
+    """Return the manifest for a model that may have been trained on its train rows, so that no val is cut from them.
+
+    Args:
+        manifest: The rows. They are returned as they are if they are declared held out.
+    """
+    return (
+        replace(manifest, val_from=None)
+        if manifest.val_from == "train" and not manifest.held_out
+        else manifest
+    )
+
+
 def announce_split(manifest: Manifest, rows: Rows) -> None:
-    """Log a warning with the sizes of the splits, if they were generated.
+    """Log a warning with the sizes of the splits, if they were generated, or with the reason if val could not be.
 
     Args:
         manifest: The rows as they were read.
         rows: The same rows after `placed`.
     """
-    if manifest.split_seed is not None:
+    if manifest.val_from == "train" and not len(rows.in_split("val")):
+        log.warning(
+            "%s has no val rows, and none were cut from train, which is too small or may have trained the model. Mark "
+            "some, or halve test with --val-from test. If the model saw none of the rows, add --held-out.",
+            manifest.source,
+        )
+    elif manifest.generates_splits:
         counts = ", ".join(f"{len(rows.in_split(name)):,} {name}" for name in SPLITS)
+        made = (
+            f"val rows, so some were cut from {manifest.val_from}"
+            if manifest.val_from
+            else "split column, so a split was made"
+        )
         subjects = "" if manifest.subjects else " If rows share a patient, video or author, give --subject."
         log.warning(
-            "%s has no split column, so a split was made: %s. Copies and near-copies stay together.%s",
+            "%s has no %s: %s. Copies and near-copies stay together.%s",
             manifest.source,
+            made,
             counts,
             subjects,
         )
@@ -191,6 +234,11 @@ def split_record(
         data: The cache's `Data`, as `describe` returns it.
         shares: The probabilities of train, val and test.
     """
+    if manifest.val_from:
+        return {
+            "split_seed": None,
+            "split": {"val_from": manifest.val_from, "seed": manifest.val_seed, "subject": data["subject"]},
+        }
     made = {"seed": manifest.split_seed, "shares": list(shares), "subject": data["subject"]}
     return {"split_seed": manifest.split_seed, "split": None if manifest.split_seed is None else made}
 

@@ -5,17 +5,20 @@ import io
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
-from embedkit.errors import EmbedkitError, some
+from embedkit.compression import plain_path, unpacked
+from embedkit.errors import EmbedkitError, shortened, some
 from embedkit.files import atomic_write
 
 SEPARATORS = ",\t;|"
+PARQUET, ARROW, WORKBOOKS = (".parquet", ".pq"), (".arrow", ".feather"), (".xlsx", ".xlsm")
+JSON_LINES = (".jsonl", ".ndjson", ".json")
 HEADER_WITHIN = 30  # rows
 LONGEST_CELL = 10_000_000  # characters
 
@@ -24,6 +27,21 @@ Records = Iterable[tuple[int, Sequence[Any]]]  # a row number as the user sees i
 # Text that already starts with apostrophes gets one more, so that `unguard` can always take one off.
 FORMULA = r"(?![+-]\d+(?:\.\d+)?\Z)'*(?:\s*[=+\-@]|[\t\r])"
 _needs_guard = re.compile(FORMULA).match
+
+
+class RowOfFile(NamedTuple):
+    """A row's number in a table that was joined from several files.
+
+    Attributes:
+        file: The file's path within their folder.
+        number: The row's number there.
+    """
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.number} of {self.file}"
 
 
 @dataclass(frozen=True)
@@ -35,12 +53,16 @@ class Table:
         header: The names of all its columns, as they are written.
         columns: The requested columns that exist, under the names that were requested.
         row_numbers: Each row's number as the user sees it in the source.
+        pictures: The columns that hold pictures, requested or not. Their cells in `columns` are the pictures' names.
+        orders: The possible values of some columns, in the order in which the source numbers them.
     """
 
     source: str
     header: tuple[str, ...]
     columns: dict[str, list[str]]
-    row_numbers: Sequence[int]
+    row_numbers: Sequence[Any]
+    pictures: dict[str, list[Any]] = field(default_factory=dict)
+    orders: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def where(self, index: int) -> str:
         """Return a row's location for a message, as in "data.csv, row 7".
@@ -61,9 +83,18 @@ class Table:
             EmbedkitError: If the table has no such column.
         """
         if name not in self.columns:
-            found = some(map(repr, self.header), 15)
-            raise EmbedkitError(f"{self.source} has no column {name!r}; its columns are {found}. {hint}")
+            raise EmbedkitError(self.lacks(repr(name), hint))
         return self.columns[name]
+
+    def lacks(self, what: str, hint: str) -> str:
+        """Return the message for a missing column, which lists those that exist.
+
+        Args:
+            what: The column's name, in quotes.
+            hint: The advice that ends the message.
+        """
+        found = some((shortened(repr(name), 40) for name in self.header), 15)
+        return f"{self.source} has no column {what}; its columns are {found}. {hint}"
 
 
 def plain_name(name: Any) -> str:
@@ -72,7 +103,7 @@ def plain_name(name: Any) -> str:
     Args:
         name: A header cell of any type.
     """
-    return re.sub(r"[\s_-]+", "_", _text(name).replace("\ufeff", "").strip().casefold())
+    return re.sub(r"[\s_-]+", "_", cell_text(name).replace("\ufeff", "").strip().casefold())
 
 
 def tidy(value: str) -> str:
@@ -94,28 +125,40 @@ def likeness_key(value: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain.removesuffix(".") or plain)
 
 
-def read_table(source: Any, wanted: Collection[str], encoding: str = "utf-8") -> Table:
+def read_table(
+    source: Any, wanted: Collection[str], encoding: str = "utf-8", pictures: str | None = None
+) -> Table:
     """Read some columns of a table.
 
     Args:
-        source: A CSV, TSV, JSON Lines, Parquet or .xlsx file, or a pandas or Arrow table.
+        source: A CSV, TSV, JSON Lines, Parquet, Arrow, .xlsx or tar file, or a table in memory.
         wanted: Column names, matched by `plain_name`. Those that the table lacks are left out.
         encoding: The encoding of a text file.
+        pictures: The name of a column that holds pictures, if it holds bytes.
 
     Raises:
         EmbedkitError: If the file is missing or malformed, or a wanted name occurs twice.
     """
+    # The other readers are imported on use, so that a CSV file needs neither pyarrow nor Pillow.
     if not isinstance(source, str | Path):
-        return _from_frame(source, "the table", wanted)
+        from embedkit.data.arrow import read_frame
+
+        return read_frame(source, "the table", wanted, pictures)
     path = Path(source)
     _require_file(path)
-    suffix = path.suffix.lower()
-    if suffix in (".parquet", ".pq"):
-        return _read_parquet(path, wanted)
-    if suffix in (".xlsx", ".xlsm"):
+    suffix = plain_path(path).suffix.lower()
+    if suffix in PARQUET + ARROW:
+        from embedkit.data.arrow import read_arrow, read_parquet
+
+        return (read_parquet if suffix in PARQUET else read_arrow)(path, wanted, pictures)
+    if suffix == ".tar":
+        from embedkit.data.tars import read_tar
+
+        return read_tar(path, wanted, encoding, pictures)
+    if suffix in WORKBOOKS:
         return _read_workbook(path, wanted)
     text = read_text(path, encoding)
-    if suffix in (".jsonl", ".ndjson", ".json"):
+    if suffix in JSON_LINES:
         return _read_json_lines(path, text, wanted)
     return _collect(str(path), _delimited(path, text, wanted), wanted)
 
@@ -124,7 +167,7 @@ def read_text(path: Path, encoding: str) -> str:
     """Read a text file, without its byte order mark.
 
     Args:
-        path: The file.
+        path: The file, which may be compressed.
         encoding: Its encoding.
 
     Raises:
@@ -132,7 +175,7 @@ def read_text(path: Path, encoding: str) -> str:
     """
     _require_file(path)
     try:
-        return path.read_bytes().decode(encoding).removeprefix("\ufeff")
+        return unpacked(path).decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         row = error.object[: error.start].count(b"\n") + 1
         raise EmbedkitError(
@@ -148,9 +191,18 @@ def _require_file(path: Path) -> None:
         raise EmbedkitError(f"There is no file {path}. Check the path.")
 
 
-def _text(cell: Any) -> str:
+def cell_text(cell: Any) -> str:
+    """Return a cell as text, which is empty for a missing value.
+
+    Args:
+        cell: A value of any type.
+    """
     if isinstance(cell, str):
         return cell
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    if getattr(cell, "ndim", 0):
+        return str(cell.tolist())
     if cell is None or cell != cell:
         return ""
     # Spreadsheets and pandas hold whole numbers as floats.
@@ -164,7 +216,17 @@ def _header_score(cells: Sequence[Any], wanted: Collection[str]) -> tuple[int, i
     return matches, len(names) if matches else min(len(names), 2)
 
 
-def _column_indices(source: str, header: Sequence[Any], wanted: Collection[str]) -> dict[str, int]:
+def column_indices(source: str, header: Sequence[Any], wanted: Collection[str]) -> dict[str, int]:
+    """Return the position of each wanted column that a header has.
+
+    Args:
+        source: The table's name in messages.
+        header: Its column names.
+        wanted: Names, matched by `plain_name`.
+
+    Raises:
+        EmbedkitError: If a wanted name occurs twice.
+    """
     indices = {}
     for name in wanted:
         found = [index for index, cell in enumerate(header) if plain_name(cell) == plain_name(name)]
@@ -176,27 +238,28 @@ def _column_indices(source: str, header: Sequence[Any], wanted: Collection[str])
 
 
 def _collect(source: str, records: Records, wanted: Collection[str]) -> Table:
-    filled = ((number, cells) for number, cells in records if any(_text(cell).strip() for cell in cells))
+    filled = ((number, cells) for number, cells in records if any(cell_text(cell).strip() for cell in cells))
     top = list(islice(filled, HEADER_WITHIN))
     if not top:
         raise EmbedkitError(f"{source} is empty. It needs a header and a row for each example.")
     start = max(range(len(top)), key=lambda index: _header_score(top[index][1], wanted)[0])
     header = top[start][1]
-    indices = _column_indices(source, header, wanted)
+    indices = column_indices(source, header, wanted)
     columns: dict[str, list[str]] = {name: [] for name in indices}
     numbers = []
-    for number, cells in chain(top[start + 1 :], filled) if indices else ():
+    for number, cells in chain(top[start + 1 :], filled):
         if cells == header:  # files joined end to end repeat it
             continue
-        if any(_text(cell).strip() for cell in cells[len(header) :]):
+        # Without any wanted column, the header is a guess, and the missing columns are the better message.
+        if indices and any(cell_text(cell).strip() for cell in cells[len(header) :]):
             raise EmbedkitError(
                 f"{source}, row {number}: {len(cells)} cells under a header of {len(header)}. "
                 "Put quotes around a cell that contains the separator."
             )
         numbers.append(number)
         for name, index in indices.items():
-            columns[name].append(_text(cells[index]) if index < len(cells) else "")
-    return Table(source, tuple(_text(cell).strip() for cell in header), columns, numbers)
+            columns[name].append(cell_text(cells[index]) if index < len(cells) else "")
+    return Table(source, tuple(cell_text(cell).strip() for cell in header), columns, numbers)
 
 
 def _delimited(path: Path, text: str, wanted: Collection[str]) -> Records:
@@ -261,11 +324,13 @@ def _read_json_lines(path: Path, text: str, wanted: Collection[str]) -> Table:
                 f"{path}, row {number}: not a JSON object. Write one whole object per line."
             ) from None
         if keys not in indices:
-            indices[keys] = _column_indices(f"{path}, row {number},", keys, wanted)
+            indices[keys] = column_indices(f"{path}, row {number},", keys, wanted)
             header |= dict.fromkeys(keys)
         numbers.append(number)
         for name, column in columns.items():
-            column.append(_text(cells[indices[keys][name]]) if name in indices[keys] else "")
+            column.append(cell_text(cells[indices[keys][name]]) if name in indices[keys] else "")
+    if not numbers:
+        raise EmbedkitError(f"{path} is empty. It needs a JSON object for each example.")
     found = {name: columns[name] for name in wanted if any(name in present for present in indices.values())}
     return Table(str(path), tuple(header), found, numbers)
 
@@ -294,52 +359,6 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> Table:
         return _collect(str(path), enumerate(sheets[0].values, 1), wanted)
     finally:
         book.close()
-
-
-def _read_parquet(path: Path, wanted: Collection[str]) -> Table:
-    import pyarrow.parquet as pq
-
-    try:
-        file = pq.ParquetFile(path)
-        header = file.schema_arrow.names
-        return _from_columns(
-            str(path),
-            header,
-            file.metadata.num_rows,
-            lambda at: file.read([header[at]])[0].to_pylist(),
-            wanted,
-        )
-    except (ValueError, OSError) as error:
-        if isinstance(error, EmbedkitError):
-            raise
-        raise EmbedkitError(f"{path} is not a readable Parquet file ({error}). Write it again.") from None
-
-
-def _from_frame(frame: Any, source: str, wanted: Collection[str]) -> Table:
-    if hasattr(frame, "iloc"):
-        return _from_columns(
-            source,
-            list(frame.columns),
-            len(frame),
-            lambda at: frame.iloc[:, at].astype(object).where(frame.iloc[:, at].notna(), None).tolist(),
-            wanted,
-        )
-    import pyarrow as pa
-
-    try:
-        table = pa.table(frame)
-    except (TypeError, ValueError) as error:
-        raise EmbedkitError(f"Cannot read a {type(frame).__name__} as a table: {error}") from None
-    return _from_columns(source, table.column_names, len(table), lambda at: table[at].to_pylist(), wanted)
-
-
-def _from_columns(
-    source: str, header: Sequence[Any], size: int, column: Callable[[int], list[Any]], wanted: Collection[str]
-) -> Table:
-    columns = {
-        name: list(map(_text, column(at))) for name, at in _column_indices(source, header, wanted).items()
-    }
-    return Table(source, tuple(map(str, header)), columns, range(1, size + 1))
 
 
 def guard(cell: Any) -> Any:

@@ -87,7 +87,7 @@ class Dataset:
     def rows(self) -> Rows:
         """Its rows, with a generated split if the data has none."""
         manifest = self.manifest
-        return manifest.rows if manifest.split_seed is None else placed(manifest, self._digests[0])
+        return placed(manifest, self._digests[0]) if manifest.generates_splits else manifest.rows
 
     @cached_property
     def training_digest(self) -> str:

@@ -156,6 +156,8 @@ def with_caveats(
         notes.append(
             f"The data has no split column, so the split was made with seed {provenance['split_seed']}."
         )
+    if source := (provenance.get("split") or {}).get("val_from"):
+        notes.append(f"The data has no val rows, so they were cut from {source}.")
     if (
         features.head
         and provenance.get("split_seed") is not None

@@ -12,10 +12,10 @@ import numpy as np
 from embedkit.core.copies import Blocks
 from embedkit.core.groups import groups_of
 from embedkit.core.head import Head, blocks
-from embedkit.core.rows import Categorical, Rows
+from embedkit.core.rows import SPLITS, Categorical, Rows
 from embedkit.core.splits import HELD_OUT_SHARES, SHARES
 from embedkit.data.manifest import Manifest
-from embedkit.data.splitting import KnownRows, placed, rows_digest, split_record
+from embedkit.data.splitting import KnownRows, for_trained_model, placed, rows_digest, split_record
 from embedkit.digests import DIGEST, arrays_digest, find, fingerprint, paths_digest
 from embedkit.errors import EmbedkitError, some
 from embedkit.files import atomic_write
@@ -231,6 +231,7 @@ class CacheBuilder:
         """
         kept, key = self.kept, model.provenance["fingerprint"]
         manifest, digests = self.manifest.take(kept) if self.unreadable else self.manifest, self.digests[kept]
+        manifest = for_trained_model(manifest) if self._may_have_learnt(model) else manifest
         untrained = manifest.held_out and model.head is not None and not self.request.asked["run"]
         shares = HELD_OUT_SHARES if untrained else SHARES
         provenance = {
@@ -257,6 +258,16 @@ class CacheBuilder:
             if model.classes:
                 rows = replace(rows, labels=Categorical.of(rows.labels.values(), model.classes))
         return Description(rows, width, provenance, digests, model.head, None, roles)
+
+    def _may_have_learnt(self, model: ModelRecord) -> bool:
+        """Whether the model may have been trained on any train row. A run records exactly which rows it saw."""
+        asked, seen = self.request.asked, self.request.seen
+        if asked["run"] and seen:  # one without val may have started from the user's own model
+            return SPLITS.index("val") not in seen.splits
+        if not (spec := asked["spec"]):
+            return True
+        head_dropped = Path(spec["name"]).is_dir() and (not spec["head"] or spec["pooling"])
+        return bool(model.head or spec["checkpoint"] or seen or head_dropped)
 
     def early_logits(self, about: Description, pool: np.ndarray) -> dict[str, np.ndarray]:
         """Return each early checkpoint's logits, rows × classes, by its name.

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from embedkit.core.rows import SPLITS, Categorical, Rows
-from embedkit.data.benchmarks import named_benchmark
+from embedkit.data.bins import edges_of
 from embedkit.data.manifest import Data, Manifest
-from embedkit.data.reading import read_manifest, unused_columns
+from embedkit.data.reading import exists, read_manifest, unused_columns
 from embedkit.data.splitting import KnownRows
 from embedkit.digests import DIGEST
 from embedkit.errors import EmbedkitError
@@ -90,8 +90,9 @@ def require_same_labels(cache: Cache, manifest: Manifest) -> None:
     """
     assert cache.about.digests is not None
     names = [name for name in manifest.rows.attributes if name in cache.about.rows.attributes]
+    cached = replace(cache.about.rows, splits=manifest.as_given(cache.about.rows.splits))
     before, now = (
-        _label_tuples(rows, names, manifest.split_seed is None) for rows in (cache.about.rows, manifest.rows)
+        _label_tuples(rows, names, manifest.split_seed is None) for rows in (cached, manifest.rows)
     )
     by_id = dict(zip(cache.about.rows.ids, before, strict=True))
     changed = np.flatnonzero(
@@ -136,14 +137,20 @@ def data_of(cache: Cache, moved: Any = None, root: str | Path | None = None) -> 
     """
     data = moved if isinstance(moved, Data) else Data(**cache.about.provenance.get("data", {"source": None}))
     if moved is None and data.source is not None:
-        named = named_benchmark(data.source)
-        if not (named[1] if named else Path(data.source)).exists():
+        if not exists(data.source):
             raise EmbedkitError(
                 f"The data of {cache.path}, {data.source}, is gone. Say where it is now with --data."
             )
     elif moved is not None and not isinstance(moved, Data):
         data = replace(data, source=moved, root=data.root if data.root and Path(data.root).is_dir() else None)
-    return None if data.source is None else replace(data, root=root or data.root)
+    # Quartiles move when rows are added, so the cache's own ranges are used.
+    attributes = cache.about.rows.attributes
+    bins = {
+        name: edges_of(attributes[name].names)
+        for name in data.attributes or ["attribute"]
+        if name in attributes
+    }
+    return None if data.source is None else replace(data, root=root or data.root, bins={**bins, **data.bins})
 
 
 def find_manifest(cache: Cache, moved: Any = None) -> Manifest | None:
@@ -205,7 +212,7 @@ def find_examples(cache: Cache, manifest: Manifest, rows: Sequence[int] | np.nda
     ids, digests = cache.about.rows.ids, cache.about.digests
     positions = {name: position for position, name in enumerate(manifest.rows.ids)}
     present = np.array([row for row in rows if ids[row] in positions], int)
-    found = manifest.take(np.array([positions[name] for name in ids[present]], int))
+    found = manifest.take(np.array([positions[name] for name in ids[present]], int)).fetched()
     same = np.full(len(present), True) if digests is None else found.digests()[0] == digests[present]
     return {
         int(row): found.require_inputs().preview(ids[row], value)

@@ -49,7 +49,12 @@ def test_the_backbone_sees_only_the_rows_that_are_read(cli, lines, picture_run, 
 
 def test_it_stops_before_the_long_work(cli, lines, tiny_resnet, tmp_path):
     makers.write_csv(tmp_path / "no-val.csv", lines[0], [line for line in lines[1:] if line[3] != "val"])
-    assert "has no labelled val row" in cli("repair", "no-val.csv", "-b", tiny_resnet)[2]
+    assert (
+        "has no labelled val row"
+        in cli("repair", "no-val.csv", "-b", tiny_resnet, "--checkpoint", tiny_resnet / "model.safetensors")[
+            2
+        ]
+    )
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/report.html").write_text("my own")
     assert "Choose another -o" in cli("repair", "manifest.csv", "-b", tiny_resnet, "-o", "mine")[2]

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embedkit import Data, EmbedkitError
-from embedkit.data import manifest as manifests
+from embedkit.data.columns import MOST_CLASSES
 from embedkit.data.reading import read_manifest
 
 HEADER = ["id", "text", "label", "attribute", "split"]
@@ -169,9 +169,7 @@ def test_ambiguous_files_get_a_message_with_the_file_the_row_and_the_mend(text, 
 
 def test_limits_on_classes_and_on_a_cells_length(tmp_path):
     with pytest.raises(EmbedkitError, match="the limit is 10,000"):
-        read_manifest(
-            Data(saved(tmp_path, "label\n" + "\n".join(map(str, range(manifests.MOST_CLASSES + 1)))))
-        )
+        read_manifest(Data(saved(tmp_path, "label\n" + "\n".join(map(str, range(MOST_CLASSES + 1))))))
     with pytest.raises(EmbedkitError, match=r"row 2: .* at most 10,000,000 characters"):
         read_manifest(Data(saved(tmp_path, "text,label\n" + "a" * 10_000_001 + ",x")))
 

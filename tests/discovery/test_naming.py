@@ -1,6 +1,8 @@
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import transformers
 from PIL import Image
@@ -92,6 +94,20 @@ def test_slices_are_named_from_a_bounded_sample_which_is_kept(
         embedkit.probe(coloured, ["logistic", "auto"], seeds=[1]), "report.html"
     ).read_text()
     assert page.index("c0 fails on: Blue") < page.index("</section>") < page.index("The rest of the class")
+
+
+def test_pictures_in_a_shard_get_the_words_of_their_files(coloured, tiny_clip, tmp_path):
+    folder, rows = coloured.path.parent, coloured.about.rows
+    pictures = [{"bytes": (folder / name).read_bytes(), "path": name} for name in rows.ids]
+    table = pa.table({"image": pictures, "label": rows.labels.values(), "split": rows.splits})
+    pq.write_table(table, tmp_path / "all.parquet", row_group_size=100)
+    found = []
+    for name, data in (("files", folder / "data.csv"), ("shard", tmp_path / "all.parquet")):
+        cache = embedkit.import_features(coloured.values[:], data, tmp_path / f"{name}.h5")
+        found.append(
+            embedkit.discover(cache, describe_with=tiny_clip, words=[*COLOURS, *makers.WORDS]).slices
+        )
+    assert found[0] == found[1] and any(own.words for own in found[0])
 
 
 def test_without_the_default_model_the_slices_are_still_shown(coloured, monkeypatch, tmp_path, caplog):

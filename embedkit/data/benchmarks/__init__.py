@@ -12,7 +12,8 @@ from embedkit.core.rows import SPLITS, Categorical, Rows
 from embedkit.data.benchmarks.layout import BenchmarkFolder
 from embedkit.data.benchmarks.pictures import read_celeba, read_waterbirds
 from embedkit.data.benchmarks.texts import read_civilcomments, read_multinli
-from embedkit.data.manifest import COLUMNS, Data, Manifest, manifest_from_table
+from embedkit.data.columns import manifest_from_table
+from embedkit.data.manifest import COLUMNS, Data, Manifest
 from embedkit.errors import EmbedkitError, some, unknown
 from embedkit.progress import log
 
@@ -88,12 +89,15 @@ def read_benchmark(benchmark: Benchmark, folder: Path, data: Data) -> Manifest:
         EmbedkitError: If a column is renamed, a file is missing, or the counts are not the published ones.
     """
     attributes = data.attributes or tuple(benchmark.attributes)
-    if fixed := [*data.columns, *(name for name in attributes if name in COLUMNS)]:
+    relabelled = ["label"] if data.one_hot or data.label_from_name or data.map_labels else []
+    if fixed := [*data.columns, *relabelled, *(name for name in attributes if name in COLUMNS)]:
         raise EmbedkitError(
             f"{benchmark.title} fixes what its {fixed[0]} column is. Leave that option out, or give the "
             "benchmark's table file itself as DATA."
         )
-    extra = [name for name in (*attributes, data.subject) if name and name not in benchmark.attributes]
+    extra = [
+        name for name in (*attributes, *data.bins, data.subject) if name and name not in benchmark.attributes
+    ]
     table, root = READERS[benchmark.reader](BenchmarkFolder(benchmark, folder, extra, data.encoding))
     # The published split is kept, even where it holds an input twice.
     plain = replace(data, attributes=attributes, allow_overlap=True)
