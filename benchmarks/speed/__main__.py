@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import extraction, scale, sweeps
+from benchmarks.speed import extraction, scale, shards, sweeps
 from benchmarks.speed.measure import Bench
 from embedkit.errors import EmbedkitError
 from embedkit.models.devices import find_device
@@ -16,6 +16,7 @@ SECTIONS = {
         extraction.photos,
         extraction.texts,
         extraction.training,
+        shards.shards,
         sweeps.grids,
         sweeps.dfr,
         scale.verbs,
