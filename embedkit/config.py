@@ -14,9 +14,13 @@ Optimizer = Literal["sgd", "adamw"]
 Schedule = Literal["constant", "cosine", "linear"]
 Scheme = Literal["train", "train+held-out", "free-lunch", "free-lunch+held-out"]
 ChooseBy = Literal["auto", "worst-group", "worst-class", "inferred"]
+Activation = Literal[
+    "relu", "gelu", "silu", "tanh", "leaky-relu", "elu", "hardswish", "mish", "sigmoid", "none"
+]
 Metric = Literal["auto", "worst-group", "mean", "balanced", "auroc"]
 
 NO_TARGET, UNLABELLED = "none", "unlabelled"  # values of `Criteria.target`
+NO_HEAD = "none"  # a value of `ModelOptions.head_prefix`
 
 P = ParamSpec("P")
 C = TypeVar("C")
@@ -75,17 +79,19 @@ class ModelOptions(Config):
     Attributes:
         checkpoint: Your weights for the architecture: safetensors, a state dict or a Lightning file.
         checkpoint_prefix: Which model to take if the file holds several, as in 'ema.'.
+        head_prefix: Which layers of the file are the head if it holds several, as in 'neck,fc'; or none.
         image_size: The side of the crop that the model sees. The resize is scaled with it.
         resize: The length of the shorter side before that crop.
         squash: Resize both sides to that length, ignoring the aspect ratio.
         interpolation: The filter for resizing.
-        mean: The normalising mean of red, green and blue.
-        std: The normalising standard deviation of red, green and blue.
+        mean: The normalising mean of red, green and blue, or one for all.
+        std: The normalising standard deviation of red, green and blue, or one for all.
         max_length: The most tokens that are read of a text.
     """
 
     checkpoint: str | Path | None = None
     checkpoint_prefix: str | None = None
+    head_prefix: str | None = None
     image_size: int | None = None
     resize: int | None = None
     squash: bool | None = None
@@ -99,8 +105,13 @@ class ModelOptions(Config):
         for name in ("image_size", "resize", "max_length"):
             require_positive(name, getattr(self, name))
         require_positive("std", *(self.std or ()))
+        for name in ("mean", "std"):
+            if len(values := getattr(self, name) or ()) == 1:
+                object.__setattr__(self, name, tuple(values) * 3)
         if any(values is not None and len(values) != 3 for values in (self.mean, self.std)):
-            raise EmbedkitError("mean and std each take three numbers: red, green and blue.")
+            raise EmbedkitError(
+                "mean and std each take three numbers: red, green and blue. One stands for all."
+            )
         for path in self.files:
             if not path.is_file():
                 raise EmbedkitError(f"There is no checkpoint file {path}. Check the path.")
@@ -112,20 +123,31 @@ class ModelOptions(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FeatureOptions(ModelOptions):
+class HeadOptions(ModelOptions):
+    """What a model's files may not record about its head. What is left as None is settled on labelled rows.
+
+    Attributes:
+        classes: The class of each of the model's outputs, in order. For one logit, the positive class comes last.
+        pooling: How the last hidden layer is pooled. A checkpoint's head reads this pooling; any other is dropped.
+        activation: What follows the hidden layers of a checkpoint's head.
+    """
+
+    classes: Sequence[str] | None = None
+    pooling: Literal["cls", "mean", "max", "last", "pooler"] | None = None
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureOptions(HeadOptions):
     """What to take from a backbone.
 
     Attributes:
         early: Early-stopped checkpoints of the same model, for SELF.
-        classes: The class of each of the model's outputs, in order.
         head: Keep the model's own head, if it predicts the data's classes.
-        pooling: Pool the last hidden layer in this way instead of the model's own, and drop its head.
     """
 
     early: Sequence[str | Path] = ()
-    classes: Sequence[str] | None = None
     head: bool = True
-    pooling: Literal["cls", "mean", "max", "last", "pooler"] | None = None
 
     @property
     def files(self) -> list[Path]:

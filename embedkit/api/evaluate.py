@@ -9,8 +9,8 @@ import numpy as np
 
 from embedkit.api.details import with_details
 from embedkit.api.goals import with_goal
-from embedkit.api.predict import load_classifier, logits_of
-from embedkit.config import BackboneSpec, Compute, Criteria, DataOptions, Goal, ModelOptions, takes
+from embedkit.api.predict import load_classifier, logits_of, settled_classifier
+from embedkit.config import BackboneSpec, Compute, Criteria, DataOptions, Goal, HeadOptions, takes
 from embedkit.core.copies import merged
 from embedkit.core.groups import groups_of
 from embedkit.core.head import Head
@@ -36,7 +36,7 @@ NAME = "model"  # of the one result
 
 
 @dataclass(frozen=True)
-class EvaluateOptions(Criteria, Compute, ModelOptions):
+class EvaluateOptions(Criteria, Compute, HeadOptions):
     """The parameters of `evaluate`.
 
     Attributes:
@@ -45,7 +45,6 @@ class EvaluateOptions(Criteria, Compute, ModelOptions):
         output: The report to write, such as audit.html.
         attributes: Columns whose values divide the classes into groups.
         subject: The column of patients, videos or authors, whose rows count as one observation.
-        classes: The class of each of the model's outputs, in order, if the model does not name them.
         examples: Show some mistakes in the report, with their pictures or texts.
         skip_unreadable: Leave out pictures that cannot be read, instead of stopping.
     """
@@ -56,7 +55,6 @@ class EvaluateOptions(Criteria, Compute, ModelOptions):
     _: KW_ONLY
     attributes: Sequence[str] = ()
     subject: str | None = None
-    classes: Sequence[str] | None = None
     examples: bool = True
     skip_unreadable: bool = False
 
@@ -78,10 +76,12 @@ def evaluate(options: EvaluateOptions) -> Results:
     if options.output is not None:
         require_own_page(Path(options.output))
     whole = read_manifest(data)
-    spec = BackboneSpec(str(options.model), classes=options.classes, **options.only(ModelOptions))
+    spec = BackboneSpec(str(options.model), **options.only(HeadOptions))
     places, digests, notes = _new_rows(whole, spec)
     manifest = whole.take(places)
     backbone = load_classifier(spec, manifest, options.skip_unreadable)
+    unscored_rows = whole.take(np.setdiff1d(np.arange(len(whole)), places))
+    backbone, spec = settled_classifier(backbone, spec, unscored_rows, options)
 
     from embedkit.models.backbone import class_order
 

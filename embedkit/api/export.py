@@ -9,7 +9,7 @@ import numpy as np
 
 from embedkit.api.predict import read_inputs
 from embedkit.catalog.methods import METHODS
-from embedkit.config import BackboneSpec
+from embedkit.config import NO_HEAD, BackboneSpec
 from embedkit.core.rows import SPLITS
 from embedkit.core.sampling import evenly
 from embedkit.core.task import partition_of
@@ -19,6 +19,7 @@ from embedkit.digests import find
 from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.progress import log
 from embedkit.report.card import Exported, model_card
+from embedkit.report.usage import OWN_CODE
 from embedkit.report.wording import headline
 from embedkit.selection.evaluation import Result
 from embedkit.store.cache import Cache
@@ -113,8 +114,9 @@ def export(
     _require_same_labels(source, examples)
     sample = _sample(source, examples)
 
-    from embedkit.models.export import call_arguments, plain_logits, with_head
-    from embedkit.models.loaders import load_backbone, save_backbone
+    from embedkit.models.export import call_arguments, plain_logits
+    from embedkit.models.loaders import load_backbone
+    from embedkit.models.saving import save_repaired
 
     model = _as_extracted(spec, provenance)
     if output.resolve() in [source.resolve() for source in model.sources]:
@@ -127,17 +129,21 @@ def export(
         log.warning(
             "The head of %s is the model's own, so this export is the model unchanged.", result.method
         )
-    model = with_head(model, result.head)
     with exporting_to(output) as folder:
-        save_backbone(model, results.classes, folder)
+        saved = save_repaired(model, result.head, results.classes, source.about.head is not None, folder)
+        in_copy = replace(sample, exact=sample.exact and not saved.rounded)
+        if saved.native and saved.checkpoint:
+            _check(plain_logits(load_backbone(saved.checkpoint), sample.manifest.inputs), result, in_copy)
+        sample = sample if saved.native else in_copy
         model = load_backbone(BackboneSpec(str(folder)))
         logits = plain_logits(model, sample.manifest.inputs)
         agreed = _check(logits, result, sample)
         if format == "onnx":
             agreed = _check(_add_onnx(model, logits, results, sample, folder), result, sample)
+        library = "sentence-transformers" if model.pooling else model.library
         exported = Exported(
             folder=output,
-            library="sentence-transformers" if model.pooling else model.library,
+            library=library if saved.native else OWN_CODE,
             format=format,
             kind=model.transform.kind.name,
             pairs=model.transform.kind.is_pair(sample.manifest.inputs[0]),
@@ -145,6 +151,8 @@ def export(
             result=result,
             checked=len(sample.manifest),
             agreed=agreed,
+            checkpoint=saved.checkpoint.files[0].name if saved.checkpoint else None,
+            one_logit=model.stored_outputs == 1,
         )
         card = model_card(
             exported, results, model.transform.describe(), [path.name for path in folder.iterdir()]
@@ -195,7 +203,9 @@ def _spec(
             "Put the head into your model yourself: `embedkit.read_results(FOLDER).of(METHOD)[0].head` has its "
             "`weight` and `bias`."
         )
-    spec = provenance["spec"]
+    spec = provenance["spec"] | provenance.get("settled", {})
+    if "settled" not in provenance and spec["checkpoint"] and spec["pooling"]:
+        spec["head_prefix"] = NO_HEAD  # in such older caches, a pooling dropped the checkpoint's head
     name, checkpoint = str(backbone or spec["name"]), checkpoint or spec["checkpoint"]
     if Path(name).is_absolute() and not Path(name).exists():
         raise EmbedkitError(f"There is no model {name}. Say where it is now with --backbone.")

@@ -24,6 +24,7 @@ from embedkit.data.tables import Table, read_table
 from embedkit.digests import arrays_digest
 from embedkit.errors import EmbedkitError
 from embedkit.files import remove, write_lock
+from embedkit.progress import log
 from embedkit.store.cache import Cache, Description, work_folder
 from embedkit.store.cache_builder import CacheBuilder, ModelRecord, Request
 from embedkit.store.exported import model_folder
@@ -108,7 +109,10 @@ def extract_rows(options: ExtractOptions, needed: RowFilter | None = None) -> Ca
         stack.enter_context(write_lock(output))
         builder = CacheBuilder(request, output)
         load = cache(lambda: loader(request.manifest))  # the model is loaded only if it has work
-        model = builder.reusable_model() or _compute_features(builder, load())
+        if model := builder.reusable_model():
+            _state(model)
+        else:
+            model = _compute_features(builder, load())
         about = builder.describe(model)
         written = builder.write(replace(about, early_logits=_early_logits(builder, about, load)))
         remove(work_folder(output))
@@ -116,8 +120,18 @@ def extract_rows(options: ExtractOptions, needed: RowFilter | None = None) -> Ca
     return written
 
 
+def _state(model: ModelRecord) -> None:
+    """Say which weights were loaded, what the features are, and whether the head was kept."""
+    said = model.provenance.get("statement", {})
+    for line in said.get("notes", ()):
+        log.info("%s", line)
+    for line in said.get("warnings", ()):
+        log.warning("%s", line)
+
+
 def _compute_features(builder: CacheBuilder, extractor: "Extractor") -> ModelRecord:
     manifest, model, key = builder.manifest, extractor.record(), extractor.final.fingerprint
+    _state(model)
     if not model.classes:
         manifest.require_classes()
     extractor.provenance.update(builder.reused_inference_config(key))

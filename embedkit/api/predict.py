@@ -206,6 +206,34 @@ def load_classifier(spec: BackboneSpec, manifest: Manifest, skip_unreadable: boo
     return backbone
 
 
+def settled_classifier(
+    backbone: "Backbone", spec: BackboneSpec, rows: Manifest, compute: Compute
+) -> tuple["Backbone", BackboneSpec]:
+    """Settle what a classifier's file leaves open, and say what was found.
+
+    Args:
+        backbone: What `load_classifier` returned.
+        spec: Its options.
+        rows: Rows that will not be scored. Those that are labelled and outside test are used.
+        compute: The device.
+
+    Returns:
+        The model and its options, with those that were open filled in.
+
+    Raises:
+        EmbedkitError: If the rows do not settle an option that changes the predictions.
+    """
+    from embedkit.models.devices import find_device
+    from embedkit.models.settle import rows_outside_test, settle
+
+    settled = settle(backbone, spec, rows_outside_test(rows), find_device(compute.device))
+    for line in settled.notes:
+        log.info("%s", line)
+    for line in settled.doubts:
+        log.warning("%s", line)
+    return settled.backbone, settled.spec
+
+
 def _lines(found: Predictions) -> Iterator[list[str]]:
     for name, label, probabilities in zip(found.ids, found.labels, found.probabilities, strict=True):
         yield [name, label, *(f"{value:.{DECIMALS}f}" if label else "" for value in probabilities.tolist())]

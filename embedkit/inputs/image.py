@@ -179,7 +179,9 @@ class Pictures(InputKind):
             f"resize to {resize}" if described["squash"] else f"shorter side to {min(described['resize'])}"
         )
         mean, std = (",".join(f"{value:.3g}" for value in described[name]) for name in ("mean", "std"))
-        return f"upright RGB on white, {resized} ({described['interpolation']}), crop {crop}, mean {mean}, std {std}"
+        colours = "grey" if len(described["mean"]) == 1 else "RGB"
+        start = f"upright {colours} on white, {resized} ({described['interpolation']})"
+        return f"{start}, crop {crop}, mean {mean}, std {std}"
 
 
 PICTURE = Pictures()

@@ -1,10 +1,12 @@
 """`Backbone`, one interface to a loaded model of any library, and functions for its pooling and its classes."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -16,9 +18,24 @@ from embedkit.digests import arrays_digest, fingerprint
 from embedkit.errors import EmbedkitError, some
 from embedkit.inputs.base import Batch, Transform
 
+if TYPE_CHECKING:
+    from embedkit.models.loaders.checkpoints import Checkpoint
+
 Forward = Callable[[Any, Batch], torch.Tensor]
 
 PRETRAINING_OUTPUTS = 1000  # a head this large that fits no labels is ImageNet's
+
+
+class NoSuchPooling(EmbedkitError):
+    """A model cannot be pooled in the way that was asked for."""
+
+    def __init__(self, how: str) -> None:
+        """Word the message.
+
+        Args:
+            how: The pooling.
+        """
+        super().__init__(f"This model has no {how!r} pooling. Choose mean or max, or leave out --pooling.")
 
 
 def call_on_pixels(model: nn.Module, batch: Batch) -> torch.Tensor:
@@ -76,6 +93,8 @@ class Backbone:
         pooling: Set where the features are pooled hidden states instead of the last layer's input.
         sources: The files and folders that it was read from.
         processor: The library's own preprocessor, where it has one to save.
+        checkpoint: What was taken from the user's weights file, if there is one.
+        stored_outputs: The number of outputs that the user's last layer has, if that is not one per class.
     """
 
     name: str
@@ -90,6 +109,13 @@ class Backbone:
     pooling: str | None = None
     sources: tuple[Path, ...] = ()
     processor: Any = None
+    checkpoint: "Checkpoint | None" = None
+    stored_outputs: int | None = None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it was read from a folder of the user's, and not from a hub."""
+        return Path(self.name).is_absolute()
 
     @property
     def linear(self) -> nn.Linear | None:
@@ -147,6 +173,35 @@ class Backbone:
         return fingerprint(weights, self.architecture, self.pooling, self.transform.describe())
 
 
+def library_of(backbone: Backbone) -> Any:
+    """The module of `loaders` that loads and saves a model.
+
+    Args:
+        backbone: The model.
+    """
+    return import_module(f"embedkit.models.loaders.{backbone.library}")
+
+
+@contextmanager
+def running(backbone: Backbone) -> Iterator[None]:
+    """Turn a model's failure on its inputs into an error that the user can act on.
+
+    Args:
+        backbone: The model that runs within the block.
+
+    Raises:
+        EmbedkitError: If it fails.
+    """
+    try:
+        yield
+    except EmbedkitError:
+        raise
+    except (RuntimeError, AssertionError, IndexError, ValueError) as error:
+        raise EmbedkitError(
+            f"{backbone.name} cannot run on these inputs: {error} Check the image size or the maximum length."
+        ) from error
+
+
 def light_copy(module: Any) -> Any:
     """A copy whose tensors share memory with the original's until they are moved, cast or replaced.
 
@@ -202,6 +257,17 @@ def hub_sources(repository: str) -> tuple[Path, ...]:
     return folder / "refs", folder / "snapshots"
 
 
+def spelt_as(names: Sequence[str], labels: Sequence[str]) -> tuple[str, ...]:
+    """Return a model's class names in the spelling of the labels that they resemble.
+
+    Args:
+        names: The model's.
+        labels: The data's classes.
+    """
+    spelling = {likeness_key(label): label for label in labels}
+    return tuple(spelling.get(likeness_key(tidy(name)), tidy(name)) for name in names)
+
+
 def class_order(
     backbone: Backbone, spec: BackboneSpec, labels: Sequence[str], insist: bool
 ) -> tuple[str, ...] | None:
@@ -227,8 +293,7 @@ def class_order(
             )
         return None
     outputs, names = len(head.bias), spec.classes or backbone.class_names
-    spelling = {likeness_key(label): label for label in labels}
-    order = tuple(spelling.get(likeness_key(tidy(name)), tidy(name)) for name in names or ())
+    order = spelt_as(names or (), labels)
     fits = len(set(order)) == len(order) == outputs and set(labels) <= set(order)
     if fits and (spec.classes or insist or outputs == len(labels) or outputs < PRETRAINING_OUTPUTS):
         return order
@@ -238,7 +303,8 @@ def class_order(
         return None
     if outputs == 1:
         raise EmbedkitError(
-            f"{backbone.name} has one output, not one per class. Add --no-head to take the features alone."
+            f"{backbone.name} has one output, which can only tell two classes apart. Name both with --classes, "
+            "the positive one last, or add --no-head to take the features alone."
         )
     called = f"named {some(names, 10)}" if names else "with no names"
     raise EmbedkitError(

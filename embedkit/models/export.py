@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import nn
 from embedkit.config import Compute
 from embedkit.core.head import Head
 from embedkit.errors import EmbedkitError
-from embedkit.models.backbone import Backbone
+from embedkit.models.backbone import Backbone, library_of
 from embedkit.models.devices import find_device
 from embedkit.models.embedder import Embedded, Embedder
 from embedkit.models.runtimes.base import InferenceConfig
@@ -33,11 +32,10 @@ def with_head(backbone: Backbone, head: Head) -> Backbone:
     Raises:
         EmbedkitError: If the model's library has no classifier that can hold the head.
     """
-    needs_bias = bool(np.ptp(head.bias))  # a bias that is the same for all classes changes no probability
-    library = _library(backbone)
+    library = library_of(backbone)
     ready: Backbone | None = backbone
     if hasattr(library, "as_classifier"):
-        ready = library.as_classifier(backbone, head.weight.shape[1], needs_bias)
+        ready = library.as_classifier(backbone, head.weight.shape[1], needs_bias(head))
     if ready is None and backbone.pooling:
         raise EmbedkitError(
             f"{backbone.library} has no classifier on the {backbone.pooling!r} pooling of {backbone.name}, so the "
@@ -46,7 +44,7 @@ def with_head(backbone: Backbone, head: Head) -> Backbone:
         )
     # A distilled model averages two last layers; the same head in both gives the same logits.
     layers = [ready.model.get_submodule(name) for name in ready.last_layers] if ready else []
-    if not ready or not layers or not all(_can_hold(layer, head, needs_bias) for layer in layers):
+    if not ready or not layers or not all(_can_hold(layer, head) for layer in layers):
         raise EmbedkitError(
             f"The last layer of {backbone.name} cannot hold the new head, which is linear with a bias. "
             "Choose another architecture, or apply `Result.head` to the features in your own code."
@@ -56,13 +54,24 @@ def with_head(backbone: Backbone, head: Head) -> Backbone:
     return ready
 
 
+def needs_bias(head: Head) -> bool:
+    """Whether a head's bias changes any probability. One that is the same for several classes does not.
+
+    Args:
+        head: One output per class, or a single logit.
+    """
+    return bool(np.ptp(head.bias) if len(head.bias) > 1 else head.bias[0])
+
+
 def call_arguments(backbone: Backbone) -> dict[str, bool]:
     """The keyword arguments that the library's model needs besides its inputs.
 
     Args:
         backbone: The model, with the preprocessing that it will get.
     """
-    library = _library(backbone)
+    if backbone.checkpoint and backbone.checkpoint.rebuilt:  # the user's own code calls it
+        return {}
+    library = library_of(backbone)
     return (
         library.call_arguments(backbone.model, backbone.transform)
         if hasattr(library, "call_arguments")
@@ -70,15 +79,11 @@ def call_arguments(backbone: Backbone) -> dict[str, bool]:
     )
 
 
-def _library(backbone: Backbone) -> Any:
-    return import_module(f"embedkit.models.loaders.{backbone.library}")
-
-
-def _can_hold(layer: nn.Module, head: Head, needs_bias: bool) -> bool:
+def _can_hold(layer: nn.Module, head: Head) -> bool:
     if not isinstance(layer, nn.Linear | nn.Conv2d):
         return False
     fits = layer.weight[0].numel() == layer.weight.shape[1] == head.weight.shape[1]
-    return fits and (layer.bias is not None or not needs_bias)
+    return fits and (layer.bias is not None or not needs_bias(head))
 
 
 def _set_weights(layer: Any, head: Head) -> None:

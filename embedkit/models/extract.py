@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import torch
 
 from embedkit.config import BackboneSpec, Compute
 from embedkit.core.copies import Blocks
@@ -19,18 +19,20 @@ from embedkit.data.splitting import require_known_training_rows
 from embedkit.digests import fingerprint, paths_digest
 from embedkit.errors import EmbedkitError
 from embedkit.inputs import preprocessing_in_words
-from embedkit.models.backbone import Backbone, class_order
+from embedkit.models.backbone import Backbone, class_order, running
 from embedkit.models.devices import find_device
 from embedkit.models.embedder import Embedded, Embedder
-from embedkit.models.loaders import load_backbone, require_same_kind
-from embedkit.models.loaders.checkpoints import load_checkpoint
+from embedkit.models.loaders import load_backbone, load_early, require_same_kind
 from embedkit.models.runtimes.base import InferenceConfig
-from embedkit.models.runtimes.precision import choose_config
+from embedkit.models.runtimes.precision import choose_config, sample_of
+from embedkit.models.settle import Settled, rows_outside_test, settle
+from embedkit.models.statement import statement
 from embedkit.progress import log, progress
 from embedkit.store.cache_builder import NOT_FINITE, Job, ModelRecord, read_shards, write_shard
 from embedkit.store.run import Run
 
 SHARD_SECONDS, SHARD_BYTES = 5.0, 1 << 25  # a shard is written once either is exceeded
+REPEAT_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +58,13 @@ class Weights:
 
 
 class Runner:
-    """Runs extraction jobs in this process."""
+    """Runs extraction jobs in this process.
+
+    Attributes:
+        device: Where this process runs a model. It stays the CPU for a runner whose jobs go elsewhere.
+    """
+
+    device = torch.device("cpu")
 
     def __init__(self, compute: Compute) -> None:
         """Find the device.
@@ -138,6 +146,27 @@ def stored_features(
         yield lambda: read_shards(Path(folder))
 
 
+@torch.no_grad()
+def require_repeatable(backbone: Backbone, inputs: Sequence[Any]) -> None:
+    """Check that a model gives the same features twice.
+
+    Args:
+        backbone: The model, which is run on the CPU.
+        inputs: Raw inputs, of which two are read.
+
+    Raises:
+        EmbedkitError: If it does not, or cannot run on them.
+    """
+    net, batch = backbone.features_net(), backbone.transform.collate(sample_of(backbone, inputs, 2))
+    with running(backbone):
+        first, second = net(batch), net(batch)
+    if (first - second).norm() > REPEAT_TOLERANCE * first.norm():
+        raise EmbedkitError(
+            f"{backbone.name} gives other features each time, even in evaluation mode, so they cannot be cached. "
+            "Turn off the masking, sampling or dropout in its config, or choose another model."
+        )
+
+
 def _exactness(config: Mapping[str, Any]) -> tuple[float, bool]:
     """A sort key that puts the least exact inference config first. No cosine means no approximation."""
     return config["cosine"] or 2, config["device"] == "cpu"
@@ -171,6 +200,11 @@ class Extractor:
         self.runner = runner or Runner(compute)
         backbone = loaded or load_backbone(spec)
         require_same_kind(backbone, manifest)
+        settled = Settled(backbone, spec)
+        if not loaded:  # `module_backbone` checks a user's module, on the device that it may need
+            settled = settle(backbone, spec, rows_outside_test(manifest), self.runner.device)
+            backbone, spec = settled.backbone, settled.spec
+            require_repeatable(backbone, manifest.inputs)
         self.classes = class_order(backbone, spec, manifest.rows.classes, insist=bool(run or spec.checkpoint))
         named = set(manifest.rows.classes) == set(backbone.class_names or ())
         if not run and (self.classes or spec.checkpoint or named):
@@ -184,7 +218,10 @@ class Extractor:
         }
         if run and self.head and not spec.early and not spec.checkpoint:
             self.early_files = run.early
+        lines, warnings = statement(backbone, spec, self.classes)
         self.provenance: dict[str, Any] = {
+            "statement": {"notes": [*lines, *settled.notes], "warnings": [*warnings, *settled.doubts]},
+            "settled": {name: getattr(spec, name) for name in ("classes", "pooling", "activation")},
             "backbone": backbone.name,
             "library": backbone.library,
             "preprocessing": backbone.transform.describe(),
@@ -209,15 +246,14 @@ class Extractor:
         return ModelRecord(self.classes, self.head, self.provenance)
 
     def early(self) -> Iterator[tuple[str, Weights]]:
-        """Yield the name and weights of each early checkpoint. All share one model, so use them one at a time.
+        """Yield the name and weights of each early checkpoint. Each is a whole model, so keep one at a time.
 
         Raises:
             EmbedkitError: If a checkpoint does not fit the final model or its head.
         """
         spec, final = self.final.spec, self.final.backbone
-        spare = replace(final, model=deepcopy(final.model)) if self.early_files else final
         for name, path in self.early_files.items():
-            backbone = load_checkpoint(spare, path, spec.checkpoint_prefix)
+            backbone = load_early(final, spec, path)
             head = backbone.head()
             if head is None or self.head is None or head.weight.shape != self.head.weight.shape:
                 raise EmbedkitError(

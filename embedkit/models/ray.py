@@ -18,8 +18,7 @@ from embedkit.digests import find
 from embedkit.errors import EmbedkitError
 from embedkit.models.embedder import Embedder
 from embedkit.models.extract import Runner, Weights, run_job
-from embedkit.models.loaders import load_backbone
-from embedkit.models.loaders.checkpoints import load_checkpoint
+from embedkit.models.loaders import load_backbone, load_early
 from embedkit.models.runtimes.base import InferenceConfig
 from embedkit.store.cache_builder import Job, sharded_digests
 
@@ -201,7 +200,7 @@ class RayRunner(Runner):
 def _weights(request: _ModelRequest) -> Weights:
     backbone = load_backbone(request.spec)
     if request.early:
-        backbone = load_checkpoint(backbone, request.early, request.spec.checkpoint_prefix)
+        backbone = load_early(backbone, request.spec, request.early)
     backbone = replace(backbone, trained_head=request.trained_head)
     weights = Weights(backbone, request.spec, request.compute.precision, request.early)
     if weights.fingerprint != request.fingerprint:

@@ -34,6 +34,8 @@ class Exported:
         result: The method and seed whose head it holds, with their scores.
         checked: How many raw inputs the saved model was run on.
         agreed: On how many of them it gave the same prediction as the cached features.
+        checkpoint: The name of the copy of the user's checkpoint that holds the new head, if there is one.
+        one_logit: Whether the model has a single output, for the second class.
     """
 
     folder: Path
@@ -45,6 +47,8 @@ class Exported:
     result: Result
     checked: int
     agreed: int
+    checkpoint: str | None = None
+    one_logit: bool = False
 
 
 def model_card(
@@ -59,18 +63,19 @@ def model_card(
         files: The names of the files in the export's folder.
     """
     task = KINDS[exported.kind].hub_task
+    code: str | None
     if exported.format == "onnx":
         library, code = "onnx", onnx_usage(exported.kind, exported.pairs, files)
     else:
         library = exported.library
-        code = usage(library, exported.kind, exported.pairs, exported.arguments)
+        grey = len(preprocessing.get("mean", ())) == 1
+        code = usage(library, exported.kind, exported.pairs, exported.arguments, exported.one_logit, grey)
     parts = [
         f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [embedkit]\n---",
         f"# A {exported.kind} classifier with a head from {_text(exported.result.method)}",
         _origin(exported.result, results),
         "## Use",
-        "This code runs without embedkit. Set `folder` to the folder that holds this file.",
-        f"```python\n{code}```",
+        *_use(exported, code),
         _table(
             ["output", "class"], ([str(index), _text(name)] for index, name in enumerate(results.classes))
         ),
@@ -84,6 +89,19 @@ def model_card(
         f"{exported.agreed} got the prediction that the cached features give.",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _use(exported: Exported, code: str | None) -> Iterator[str]:
+    if code:
+        yield "This code runs without embedkit. Set `folder` to the folder that holds this file."
+        yield f"```python\n{code}```"
+    if exported.checkpoint:
+        yield (
+            f"{_text(exported.checkpoint)} is the original checkpoint with only the tensors of its last layer "
+            "replaced. Load it with the code that loaded the original."
+        )
+    if exported.one_logit:
+        yield "The weights give one logit, which is above zero for class 1 of this table."
 
 
 def _text(value: object) -> str:

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Mapping
 
-from embedkit.store.exported import ONNX_NAME
+from embedkit.store.exported import HEAD_NAME, ONNX_NAME
+
+OWN_CODE = "pytorch"  # the library of an export that only the user's own model code loads
 
 SIGNATURES = {  # by the kind of input, and whether it is a pair
     ("picture", False): "def classify(pictures):  # RGB pictures from Pillow\n",
@@ -11,6 +13,12 @@ SIGNATURES = {  # by the kind of input, and whether it is a pair
 }
 RETURN_CLASSES = "    return [classes[index] for index in logits.argmax(1).tolist()]\n"
 PICTURE_LOGITS = "    logits = model(torch.stack([prepare(picture) for picture in pictures]))\n"
+GREY_PICTURES = '    pictures = [picture.convert("L") for picture in pictures]\n'
+ONE_LOGIT = "    logits = torch.cat([torch.zeros_like(logits), logits], dim=1)\n"
+ONE_LOGIT_CLASSES = f"""\
+with open(f"{{folder}}/{HEAD_NAME}", encoding="utf-8") as file:
+    classes = json.load(file)["classes"]
+"""
 
 TIMM = """\
 import timm
@@ -101,6 +109,7 @@ ONNX_PILLOW = """\
 def prepare(picture):
     picture = ImageOps.exif_transpose(picture).convert("RGBA")
     picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+    picture = picture.convert("L") if len(preprocessing["mean"]) == 1 else picture
     (height, width), (rows, columns) = preprocessing["resize"], preprocessing["crop"]
     if not preprocessing["squash"]:
         if picture.width * height >= picture.height * width:
@@ -110,7 +119,7 @@ def prepare(picture):
     picture = picture.resize((width, height), Image.Resampling[preprocessing["interpolation"].upper()])
     rounded = int if preprocessing["floor_crop"] else round
     top, left = rounded((height - rows) / 2), rounded((width - columns) / 2)
-    pixels = np.asarray(picture.crop((left, top, left + columns, top + rows))) / 255
+    pixels = np.atleast_3d(picture.crop((left, top, left + columns, top + rows))) / 255
     return ((pixels - preprocessing["mean"]) / preprocessing["std"]).transpose(2, 0, 1).astype(np.float32)
 """
 ONNX_PILLOW_INPUTS = '    inputs = {"pixel_values": np.stack([prepare(picture) for picture in pictures])}\n'
@@ -145,7 +154,14 @@ ONNX_SNIPPETS: dict[str, list[tuple[set[str], str, str, str]]] = {
 }
 
 
-def usage(library: str, kind: str, pairs: bool, arguments: Mapping[str, bool]) -> str:
+def usage(
+    library: str,
+    kind: str,
+    pairs: bool,
+    arguments: Mapping[str, bool],
+    one_logit: bool = False,
+    grey: bool = False,
+) -> str | None:
     """Return Python code that loads an export from `folder` without embedkit, and defines `classify`.
 
     Args:
@@ -153,10 +169,20 @@ def usage(library: str, kind: str, pairs: bool, arguments: Mapping[str, bool]) -
         kind: picture or text.
         pairs: Whether an input is two texts.
         arguments: Keyword arguments that the model must be called with, besides its inputs.
+        one_logit: Whether the model has a single output, for the second class.
+        grey: Whether it takes one channel.
+
+    Returns:
+        The code, or None if only the user's own code can build the model.
     """
+    if library == OWN_CODE:
+        return None
     loading, logits = SNIPPETS[library, kind]
     signature = SIGNATURES[kind, pairs]
     logits = logits.format(more="".join(f", {name}={value}" for name, value in arguments.items()))
+    logits = GREY_PICTURES * grey + logits + ONE_LOGIT * one_logit
+    if one_logit:
+        loading = "import json\n" * ("import json" not in loading) + loading + ONE_LOGIT_CLASSES
     return f"{loading}\n\n@torch.no_grad()\n{signature}{logits}{RETURN_CLASSES}"
 
 

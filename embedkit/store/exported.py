@@ -15,6 +15,7 @@ from embedkit.files import atomic_write, remove, require_known_format, write_loc
 
 RECORD_NAME, FORMAT_VERSION = "embedkit.json", 2
 SEEN_NAME, CARD_NAME, ONNX_NAME = "seen-rows.bin", "README.md", "model.onnx"
+HEAD_NAME = "embedkit-head.json"  # what the library's own files cannot say about the head
 REPAIRED_MODEL = "model"  # the export within the folder that `repair` writes
 SYSTEM_FILES = (".DS_Store", "Thumbs.db")
 

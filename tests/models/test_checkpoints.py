@@ -1,6 +1,7 @@
 """Users' own models."""
 
 import argparse
+import collections
 import pathlib
 
 import numpy as np
@@ -50,6 +51,11 @@ SAVED = {
     "plain.pt": lambda state: state,
     "parallel.pth": lambda state: prefixed(state, "module."),
     "compiled.pt": lambda state: {"model_state_dict": prefixed(state, "_orig_mod.module."), "epoch": 3},
+    "nested.pt": lambda state: {
+        "run": {"best": [state], "last": state},
+        "optimizer": {"state": {0: {"exp_avg": torch.ones(2, 96)}}, "param_groups": []},
+        "history": collections.defaultdict(list, loss=[1.0]),
+    },
     "weights.safetensors": lambda state: prefixed(state, "model."),
     "lightning.ckpt": lambda state: {
         "state_dict": prefixed(state, "net.") | {"loss.weight": torch.ones(2)},
@@ -93,22 +99,67 @@ def test_the_class_order_is_asked_for_and_never_guessed(classes, few, tmp_path):
     assert extract(few, tmp_path / "x.pt", head=False).about.head is None
 
 
-def test_weights_that_do_not_match_are_named(few, tmp_path):
-    state = own_model().state_dict()
-    state["extra.weight"], state["bn1.bias"] = state.pop("bn1.weight"), torch.zeros(3)
-    torch.save(state, tmp_path / "x.pt")
-    with pytest.raises(
-        EmbedkitError,
-        match=r"missing: bn1.weight; not in the model: extra.weight; of another shape: bn1.bias",
-    ):
-        extract(few, tmp_path / "x.pt")
+def without(state, start):
+    return {key: value for key, value in state.items() if not key.startswith(start)}
 
 
-def test_a_head_outside_the_backbones_prefix_is_not_dropped_silently(few, tmp_path):
-    state = {key: value for key, value in own_model().state_dict().items() if not key.startswith("fc.")}
-    torch.save(prefixed(state, "backbone.") | {"head.weight": torch.ones(2, 96)}, tmp_path / "x.pt")
-    with pytest.raises(EmbedkitError, match=r"not in the model: head\.weight"):
-        extract(few, tmp_path / "x.pt")
+ONES = torch.ones(3, 3)
+MISFITS = {
+    "missing: bn1.weight.*only a part": lambda s: without(s, "bn1.weight"),
+    "not in the model: layer4.1.conv1.weight.*deeper": lambda s: s | {"layer4.1.conv1.weight": ONES},
+    r"bn1.bias \(3,\) for \(32,\).*other sizes": lambda s: s | {"bn1.bias": ONES[0]},
+    "No key matches; the file has encoder.w": lambda s: {"encoder.w": ONES},
+    "LoRA": lambda s: s | {"layer1.0.conv1.lora_A.weight": ONES},
+    "pruned": lambda s: without(s, "bn1.weight") | {"bn1.weight_orig": s["bn1.weight"]},
+    "takes 4 channels": lambda s: s | {"conv1.0.weight": torch.ones(16, 4, 3, 3)},
+    "attention.weight, which belongs neither": lambda s: s | {"attention.weight": torch.ones(4, 4, 1, 1)},
+    "not form one head: 'fc', 'age'.*--head-prefix": lambda s: s | {"age.weight": torch.ones(5, 96)},
+    "no pooling of": lambda s: without(s, "fc.") | {"head.weight": torch.ones(2, 192)},
+}
+
+
+@pytest.mark.parametrize("message", MISFITS)
+def test_each_cause_of_a_mismatch_has_its_own_advice(message, few, tmp_path):
+    torch.save(MISFITS[message](own_model().state_dict()), tmp_path / "x.pt")
+    with pytest.raises(EmbedkitError, match=message) as caught:
+        extract(few, tmp_path / "x.pt", classes=CLASSES)
+    assert len(str(caught.value)) < 400
+
+
+def test_one_of_several_heads_is_chosen_and_the_other_is_named(few, tmp_path, caplog):
+    model = own_model()
+    torch.save(model.state_dict() | {"age.weight": torch.ones(5, 96)}, tmp_path / "x.pt")
+    cache = extract(few, tmp_path / "x.pt", classes=CLASSES, head_prefix="fc")
+    assert np.array_equal(cache.about.head.bias, model.fc.bias.detach())
+    assert "Not used from x.pt: age.weight" in caplog.text
+    assert extract(few, tmp_path / "x.pt", head_prefix="none").about.head is None
+
+
+def test_a_head_for_other_classes_is_dropped_with_a_warning_even_from_a_reused_cache(few, tmp_path, caplog):
+    torch.manual_seed(0)
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "x.pt")
+    for _ in range(2):
+        caplog.clear()
+        with caplog.at_level("INFO", "embedkit"):
+            extract(few, tmp_path / "x.pt")
+        levels = {record.message.partition(":")[0]: record.levelname for record in caplog.records}
+        assert [levels[name] for name in ("Weights", "Features taken", "Head")] == ["INFO", "INFO", "WARNING"]
+
+
+def test_a_moving_average_is_offered_and_loads_as_in_timm(few, tmp_path):
+    path, saved = tmp_path / "best.pth.tar", {"state_dict": own_model().state_dict()}
+    torch.save(saved | {"state_dict_ema": prefixed(own_model(1).state_dict(), "module.")}, path)
+    with pytest.raises(EmbedkitError, match=r"--checkpoint-prefix.*moving average, 'state_dict_ema\.'"):
+        extract(few, path, classes=CLASSES)
+    cache = extract(few, path, classes=CLASSES, checkpoint_prefix="state_dict_ema")
+    theirs = timm.create_model("test_resnet", num_classes=2, checkpoint_path=path).eval()
+    np.testing.assert_allclose(cache.about.head.logits(cache.values[:]), logits_of(theirs, few), atol=1e-4)
+
+
+def test_a_model_whose_features_are_random_is_refused(few, tiny_resnet, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, values: values + torch.rand_like(values))
+    with pytest.raises(EmbedkitError, match="other features each time"):
+        embedkit.extract(few, tiny_resnet, tmp_path / "x.h5")
 
 
 def test_a_file_with_two_models_needs_a_prefix(few, tmp_path):
@@ -132,6 +183,6 @@ def test_code_in_a_checkpoint_never_runs(few, tmp_path):
     (tmp_path / "text.pt").write_text("version https://git-lfs.example")
     extract(few, tmp_path / "x.pt", classes=CLASSES)
     assert not (tmp_path / "touched").exists()
-    for name in ("whole.pt", "text.pt"):
-        with pytest.raises(EmbedkitError, match=r"state_dict\(\)"):
+    for name, cause in {"whole.pt": "would run its code.*weights_only=False", "text.pt": "damaged"}.items():
+        with pytest.raises(EmbedkitError, match=rf"(?s){cause}.*state_dict\(\)"):
             extract(few, tmp_path / name)

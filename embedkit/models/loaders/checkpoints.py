@@ -1,133 +1,224 @@
-"""Users' weight files: safetensors, state dicts and Lightning checkpoints. None of them can run code."""
+"""Loading a user's weights into a library's architecture, together with the head that they were trained with."""
 
-import pickle
-import re
-from collections import Counter
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
-from zipfile import is_zipfile
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from torch import nn
 
-from embedkit.errors import EmbedkitError, some
-from embedkit.models.backbone import Backbone
-
-CONTAINERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "module", "weights")
-# Counters and constants that only some versions of a library save, and auxiliary heads.
-INCIDENTAL = re.compile(r"(num_batches_tracked|position_ids)$|^(aux[12]|AuxLogits)\.")
-
-State = dict[str, torch.Tensor]
-
-
-class _Inert:
-    """Stands in for every class and function that a checkpoint names, such as its hyperparameters' types."""
-
-    def __init__(self, *_: Any, **__: Any) -> None: ...
-
-    def __setstate__(self, _: Any) -> None: ...
+from embedkit.config import BackboneSpec
+from embedkit.errors import EmbedkitError
+from embedkit.models.backbone import Backbone, NoSuchPooling, library_of
+from embedkit.models.loaders.grey import narrow_stem, stem_of
+from embedkit.models.loaders.head_search import HeadSearch, within
+from embedkit.models.loaders.heads import Layer, activated, build_head
+from embedkit.models.loaders.matching import find_model, require_fit
+from embedkit.models.loaders.trunks import (
+    Classifier,
+    Trunk,
+    base_prefix,
+    classify,
+    replaceable_layers,
+    trunk_of,
+    whole_base_model,
+)
+from embedkit.models.loaders.weight_files import State, WeightFile, read_weights
+from embedkit.progress import log
 
 
-def _read_state(path: Path) -> State:
-    """The tensors in a file, without the containers around them or the prefix that torch.compile adds."""
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zipfile(path) else []
-        with torch.serialization.safe_globals([(_Inert, name) for name in named]):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        ValueError,
-        EOFError,
-        KeyError,
-        IndexError,
-        TypeError,
-        OSError,
-    ):
-        content = None
-    while isinstance(content, dict) and (
-        inner := [content[k] for k in CONTAINERS if isinstance(content.get(k), dict)]
-    ):
-        content = inner[0]
-    state = (
-        {str(k): v for k, v in content.items() if isinstance(v, torch.Tensor)}
-        if isinstance(content, dict)
-        else {}
-    )
-    if not state:
-        raise EmbedkitError(
-            f"{path} is damaged, or holds no weights that can be read without running code. "
-            "Save it with torch.save(model.state_dict(), FILE), or as safetensors."
-        )
-    return {key.replace("_orig_mod.", ""): tensor for key, tensor in state.items()}
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """What was taken from a user's file.
+
+    Attributes:
+        path: The file.
+        spec: The options with which it was read.
+        root: What precedes the trunk's keys there.
+        trunk: The model below the head.
+        layers: The head's layers, from the trunk's features to the logits. Empty if there is no head.
+        unused: The names of the tensors that were left out, except those of further models and optimisers.
+        rebuilt: Whether the model is a `Classifier`, because the library's own cannot hold the head.
+    """
+
+    path: Path
+    spec: BackboneSpec
+    root: str
+    trunk: Trunk
+    layers: tuple[Layer, ...]
+    unused: tuple[str, ...]
+    rebuilt: bool = False
 
 
-def load_checkpoint(backbone: Backbone, path: Path, prefix: str | None = None) -> Backbone:
-    """Load a file's weights into a model. Every weight must match, and only the last layer may be absent.
+@dataclass(frozen=True, eq=False)
+class _Loaded:
+    """What a file gave.
+
+    Attributes:
+        trunk: With the file's weights.
+        layers: The file's head.
+        rest: The names of all tensors outside the trunk.
+        native: Whether the library's classifier is the user's model, once it has their last layer.
+    """
+
+    trunk: Trunk
+    layers: tuple[Layer, ...]
+    rest: Sequence[str]
+    native: bool
+
+
+def load_checkpoint(backbone: Backbone, path: Path, spec: BackboneSpec, to_train: bool = False) -> Backbone:
+    """Load a file's weights into a model. Every weight of the trunk must match, and the head is the file's.
 
     Args:
-        backbone: The model, which is changed in place. Its last layer takes the file's number of outputs.
+        backbone: A library's classifier on its own pooling, which is changed in place.
         path: Safetensors, a state dict or a Lightning checkpoint.
-        prefix: What precedes the model's keys in the file. None to detect it.
+        spec: Chooses among the file's models and heads, and gives the head's pooling and activation.
+        to_train: Keep the library's classifier, even if it cannot hold the file's head.
 
     Returns:
-        The backbone, with the file among its sources and `trained_head` updated.
+        The backbone with its `checkpoint` set, and with the file among its sources.
 
     Raises:
-        EmbedkitError: If the file cannot be read safely, does not fit, or holds several models and no prefix is given.
+        EmbedkitError: If the file cannot be read safely or does not fit, or if it holds several models or heads
+            and `spec` does not choose.
     """
-    stored = _read_state(path)
-    chosen = _prefix(path, stored, backbone.model.state_dict()) if prefix is None else prefix
-    state = {key.removeprefix(chosen): tensor for key, tensor in stored.items() if key.startswith(chosen)}
-    # Small tensors beside the model are a loss's or a metric's; a matrix is a layer that would be left out.
-    beside = [
-        key
-        for key, tensor in stored.items()
-        if prefix is None and not key.startswith(chosen) and tensor.ndim > 1
-    ]
-    last = tuple(f"{name}." for name in backbone.last_layers)
-    has_head = any(key.startswith(last) for key in state)
-    if backbone.linear and (weight := state.get(f"{last[0]}weight")) is not None:
-        backbone.set_outputs(len(weight))
-    expected = backbone.model.state_dict()
-    present = {expected[key].data_ptr() for key in state if key in expected}  # tied weights are saved once
-    faults = {
-        "missing": [
-            k
-            for k, t in expected.items()
-            if t.data_ptr() not in present and (has_head or not k.startswith(last))
-        ],
-        "not in the model": [key for key in state if key not in expected] + beside,
-        "of another shape": [
-            key for key in state if key in expected and state[key].shape != expected[key].shape
-        ],
-    }
-    faults = {kind: [key for key in keys if not INCIDENTAL.search(key)] for kind, keys in faults.items()}
-    if any(faults.values()):
-        listed = "; ".join(f"{kind}: {some(keys)}" for kind, keys in faults.items() if keys)
-        raise EmbedkitError(
-            f"{path} does not fit {backbone.name}. Keys {listed}. Name the architecture that it was trained with."
+    file = read_weights(path)
+    if hasattr(library := library_of(backbone), "as_trained"):
+        backbone = library.as_trained(backbone, file.tensors)
+    reader = _Reader(backbone, file, spec)
+    loaded = reader.load_with_base_model() if reader.base else reader.load()
+    if spec.activation and not activated(loaded.layers):
+        raise EmbedkitError(f"The head in {path} has no hidden layer. Leave out --activation.")
+    used = {key for layer in loaded.layers for key in layer.keys}
+    unused = tuple(name for name in loaded.rest if name not in used)
+    found = Checkpoint(path, spec, reader.match.root, loaded.trunk, loaded.layers, unused)
+    backbone = replace(backbone, sources=(*backbone.sources, path), checkpoint=found)
+    if loaded.native and loaded.layers:
+        _set_last_layer(backbone, loaded.layers[0])
+    if loaded.native:
+        return replace(backbone, trained_head=bool(loaded.layers or reader.other_last_layers))
+    if to_train:
+        if loaded.layers:
+            log.warning("Only the trunk of %s is trained. Its head is replaced by the library's.", path)
+        reader.body.load_state_dict(loaded.trunk.model.state_dict(), strict=False)
+        return replace(backbone, trained_head=False)
+    return _on_trunk(backbone, found)
+
+
+class _Reader:
+    """Matches a file's tensors to a library's classifier, and loads those of the trunk."""
+
+    def __init__(self, backbone: Backbone, file: WeightFile, spec: BackboneSpec) -> None:
+        """Find the trunk in the file.
+
+        Args:
+            backbone: The classifier. Its stem is narrowed if the file's takes one channel.
+            file: The tensors.
+            spec: The user's choices.
+        """
+        self.backbone, self.file, self.spec = backbone, file, spec
+        self.base, last = base_prefix(backbone.model), backbone.last_layers
+        self.body = backbone.model.get_submodule(self.base.removesuffix("."))
+        keys = [key for key in self.body.state_dict() if not within(self.base + key, last)]
+        self.match = find_model(file, self.body, keys, spec.checkpoint_prefix)
+        if (stem := stem_of(self.body)) and (name := self.match.names.get(f"{stem[0]}.weight")):
+            channels = (stem[1].in_channels, *file.tensors[name].shape[1:2])
+            if channels == (3, 1):
+                narrow_stem(self.body)
+        root = self.match.root
+        self.outer = root.removesuffix(self.base) if f".{root}".endswith(f".{self.base}") else root
+        tops = {name.partition(".")[0] for name in last}
+        self.search = HeadSearch(file, self.match, [self.outer + top for top in tops], spec)
+        parts = {name for name, _ in self.body.named_children()} - (set() if self.base else tops)
+        self.inside = [root + name for name in parts]
+        # A convolution, or the two layers of a distilled model, are loaded like the trunk.
+        self.other_last_layers = {} if backbone.linear else self._in_file(last)
+
+    def load(self) -> _Loaded:
+        """Load a model whose trunk is the classifier without its last layers."""
+        backbone, names = self.backbone, {**self.match.names, **self.other_last_layers}
+        state, removed = backbone.model.state_dict(), replaceable_layers(backbone)
+        before_last = [k for k in state if within(k, removed) and not within(k, backbone.last_layers)]
+        if whole := self._holds({key: state[key] for key in before_last}, names):
+            removed = list(backbone.last_layers)
+        expected = {k: t for k, t in state.items() if k in self.other_last_layers or not within(k, removed)}
+        rest = self._fill(backbone.model, expected, names)
+        layers = () if self.other_last_layers else self.search.find(rest)
+        linear = backbone.linear
+        fits = not layers or (len(layers) == 1 and linear and linear.in_features == layers[0].inputs)
+        return _Loaded(
+            trunk_of(backbone, removed), layers, rest, bool(whole and fits and not self.spec.pooling)
         )
-    backbone.model.load_state_dict(state, strict=False)
-    return replace(
-        backbone, trained_head=has_head and not backbone.pooling, sources=(*backbone.sources, path)
+
+    def load_with_base_model(self) -> _Loaded:
+        """Load a transformers model, whose trunk is its base model."""
+        backbone, last = self.backbone, self.backbone.last_layers
+        expected = {k: t for k, t in backbone.model.state_dict().items() if not within(k, last)}
+        between = [key for key in expected if not key.startswith(self.base)]
+        names = {self.base + key: name for key, name in self.match.names.items()} | self._in_file(between)
+        pooler = [name for name in self.match.others if name.startswith(f"{self.match.root}pooler.")]
+        needed = {k: t for k, t in expected.items() if k in between or k.startswith(f"{self.base}pooler.")}
+        trunk = trunk_of(backbone, ())
+        if self._holds(needed, names) and not self.spec.pooling and not (pooler and not between):
+            rest = self._fill(backbone.model, expected, names)
+            layers = self.search.find([name for name in rest if name not in pooler])
+            if [layer.name for layer in layers] in ([], [self.outer + name for name in last]):
+                # Layers that only the library's classifier has leave no doubt about the pooling.
+                return _Loaded(replace(trunk, poolings={}) if between else trunk, layers, rest, True)
+        names = {**self.match.names, **{name.removeprefix(self.match.root): name for name in pooler}}
+        trunk = whole_base_model(trunk, any(key.startswith("pooler.") for key in names))
+        rest = self._fill(trunk.model, trunk.model.state_dict(), names)
+        return _Loaded(trunk, self.search.find(rest), rest, False)
+
+    def _in_file(self, modules: Sequence[str]) -> dict[str, str]:
+        """The file's name for each key of some of the classifier's modules that it holds."""
+        keys = (key for key in self.backbone.model.state_dict() if within(key, modules))
+        return {key: self.outer + key for key in keys if self.outer + key in self.file.tensors}
+
+    def _holds(self, wanted: State, names: Mapping[str, str]) -> bool:
+        return all(
+            key in names and self.file.tensors[names[key]].shape == t.shape for key, t in wanted.items()
+        )
+
+    def _fill(self, model: nn.Module, expected: State, names: Mapping[str, str]) -> list[str]:
+        """Check and load the expected tensors, and return the names of the remaining ones in the file's order."""
+        names = {key: name for key, name in names.items() if key in expected}
+        left = {*self.match.names.values(), *self.match.others} - set(names.values())
+        rest = [name for name in self.file.tensors if name in left]
+        extra = [name.removeprefix(self.match.root) for name in rest if within(name, self.inside)]
+        state = {key: self.file.tensors[name] for key, name in names.items()}
+        require_fit(self.file, self.backbone.name, expected, state, extra)
+        model.load_state_dict({k: t for k, t in state.items() if t.shape == expected[k].shape}, strict=False)
+        return rest
+
+
+def _set_last_layer(backbone: Backbone, layer: Layer) -> None:
+    """Put a layer into the library's classifier. A bias that only the library has becomes zero."""
+    new = backbone.set_outputs(layer.outputs)
+    if new.bias is None:
+        backbone.model.set_submodule(backbone.last_layers[0], layer.module())
+    else:
+        new.load_state_dict({"bias": new.bias.new_zeros(layer.outputs)} | layer.state)
+
+
+def _on_trunk(backbone: Backbone, found: Checkpoint) -> Backbone:
+    """The trunk with the file's head on top, or with none if the file has none."""
+    trunk, usual = found.trunk, None if None in found.trunk.poolings else "mean"
+    if (pooling := found.spec.pooling or usual) not in trunk.poolings:
+        raise NoSuchPooling(str(pooling))
+    pooled = replace(
+        backbone, model=trunk.model, forward=trunk.forward(pooling), pooling=pooling, trained_head=False
     )
-
-
-def _prefix(path: Path, stored: State, expected: State) -> str:
-    """What a wrapper such as DataParallel or a LightningModule put before the keys."""
-    matches: Counter[str] = Counter()
-    for key in stored:
-        cuts = [0, *(at + 1 for at, letter in enumerate(key) if letter == ".")]
-        matches.update(key[:cut] for cut in cuts if key[cut:] in expected)
-    best = [prefix for prefix, count in matches.items() if count == max(matches.values())]
-    if len(best) > 1 and 2 * max(matches.values()) > len(expected):
-        raise EmbedkitError(
-            f"{path} holds several models, under {some(map(repr, best))}. Choose with --checkpoint-prefix."
-        )
-    return best[0] if best else ""
+    if not found.layers:
+        return replace(pooled, last_layers=() if usual else backbone.last_layers)
+    head = build_head(found.layers, found.spec.activation)
+    return replace(
+        pooled,
+        model=Classifier(trunk.model, head).eval(),
+        forward=partial(classify, pooled.forward),
+        last_layers=(f"head.{len(head) - 1}",),
+        architecture={"trunk": backbone.architecture, "head": [type(part).__name__ for part in head]},
+        trained_head=True,
+        checkpoint=replace(found, rebuilt=True),
+    )

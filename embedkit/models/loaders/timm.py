@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,8 @@ from embedkit.config import BackboneSpec
 from embedkit.errors import EmbedkitError, unknown
 from embedkit.inputs.base import Batch
 from embedkit.inputs.image import ImageTransform
-from embedkit.models.backbone import Backbone, call_on_pixels, hub_sources, last_linear, pool
+from embedkit.models.backbone import Backbone, NoSuchPooling, call_on_pixels, hub_sources, last_linear, pool
+from embedkit.models.loaders.trunks import Trunk
 
 GLOBAL_POOLS = {"mean": "avg", "max": "max", "cls": "token"}
 
@@ -35,6 +37,8 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
     saved = json.loads((folder / "config.json").read_text()) if folder else {}
     arguments = dict(saved.get("model_args") or {})
     config = saved.get("pretrained_cfg", saved) if folder else _config(name)
+    if config.get("input_size", (3,))[0] == 1:
+        arguments["in_chans"] = 1
     if spec.image_size and config.get("fixed_input_size"):
         arguments["img_size"] = spec.image_size
     model = timm.create_model(name, pretrained=spec.checkpoint is None, **arguments).eval()
@@ -49,7 +53,7 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
         name=str(folder or f"timm:{own}"),
         library="timm",
         model=model,
-        forward=partial(_pooled, spec.pooling) if spec.pooling else call_on_pixels,
+        forward=as_trunk(model).forward(spec.pooling) if spec.pooling else call_on_pixels,
         last_layers=_last_layers(model),
         transform=_transform(config, spec),
         architecture={
@@ -86,9 +90,9 @@ def _last_layers(model: Any) -> tuple[str, ...]:
 def _transform(config: dict[str, Any], spec: BackboneSpec) -> ImageTransform:
     channels, height, width = config.get("input_size", (3, 224, 224))
     mode, share = config.get("crop_mode", "center"), config.get("crop_pct") or 0.875
-    if channels != 3:
+    if channels not in (1, 3):
         raise EmbedkitError(
-            f"{spec.name} takes {channels} channels. Only models of RGB pictures are supported."
+            f"{spec.name} takes {channels} channels. Only models of grey or RGB pictures are supported."
         )
     if mode == "border" and spec.squash is None:
         raise EmbedkitError(
@@ -106,14 +110,49 @@ def _transform(config: dict[str, Any], spec: BackboneSpec) -> ImageTransform:
     ).overridden(spec)
 
 
-def _pooled(how: str, model: Any, batch: Batch) -> torch.Tensor:
-    hidden = model.forward_features(batch["pixel_values"])
+def as_trained(backbone: Backbone, keys: Collection[str]) -> Backbone:
+    """The model as a checkpoint's keys show that it was built.
+
+    A transformer that averages its tokens has its last norm behind the pooling, as `fc_norm`.
+
+    Args:
+        backbone: The model, which may be changed in place.
+        keys: The names of the checkpoint's tensors.
+    """
+    model: Any = backbone.model
+    averages = any(f".{key}".endswith(".fc_norm.weight") for key in keys)
+    if not (averages and isinstance(getattr(model, "fc_norm", None), torch.nn.Identity)):
+        return backbone
+    model.norm, model.fc_norm, model.global_pool = model.fc_norm, model.norm, "avg"
+    arguments = backbone.architecture["model_args"] | {"global_pool": "avg"}
+    return replace(backbone, architecture=backbone.architecture | {"model_args": arguments})
+
+
+def as_trunk(model: Any) -> Trunk:
+    """The model's hidden states, with its own pooling and those that embedkit can put in its place.
+
+    Args:
+        model: A timm model. Its own pooling gives features only once its last layers are removed.
+    """
+    names = ("mean", "cls", "max", "last", "pooler")
+    return Trunk(model, _hidden, {None: _own_pooling} | {name: partial(_pooled, name) for name in names})
+
+
+def _hidden(model: Any, batch: Batch) -> torch.Tensor:
+    return model.forward_features(batch["pixel_values"])
+
+
+def _own_pooling(model: Any, hidden: torch.Tensor, _: Batch) -> torch.Tensor:
+    return model.forward_head(hidden)
+
+
+def _pooled(how: str, model: Any, hidden: torch.Tensor, _: Batch) -> torch.Tensor:
     if hidden.ndim == 4:
         channels_last = getattr(model, "output_fmt", None) == "NHWC"
         hidden = hidden.flatten(1, 2) if channels_last else hidden.flatten(2).mT
     prefix = getattr(model, "num_prefix_tokens", 0)
     if how not in ("mean", "max") and not (how == "cls" and prefix):
-        raise EmbedkitError(f"This model has no {how!r} pooling. Choose mean or max.")
+        raise NoSuchPooling(how)
     return pool(hidden, None, how, prefix)
 
 
@@ -138,9 +177,11 @@ def _with_global_pool(backbone: Backbone) -> Backbone | None:
     """The model rebuilt with the chosen pooling as its own, if that gives the same features."""
     assert isinstance(backbone.transform, ImageTransform)
     arguments = backbone.architecture["model_args"] | {"global_pool": GLOBAL_POOLS[str(backbone.pooling)]}
+    arguments |= _channels(backbone.transform)
     if hasattr(backbone.model, "fc_norm"):
         arguments["fc_norm"] = False  # or a transformer would move its last norm behind the pooling
-    noise = torch.randint(256, (1, *backbone.transform.crop, 3), generator=torch.Generator().manual_seed(0))
+    shape = (1, *backbone.transform.crop, len(backbone.transform.mean))
+    noise = torch.randint(256, shape, generator=torch.Generator().manual_seed(0))
     before = backbone.features_net()
     try:
         model = timm.create_model(backbone.architecture["architecture"], **arguments | {"num_classes": 1})
@@ -160,6 +201,10 @@ def _with_global_pool(backbone: Backbone) -> Backbone | None:
     return rebuilt
 
 
+def _channels(transform: ImageTransform) -> dict[str, int]:
+    return {"in_chans": 1} if len(transform.mean) == 1 else {}
+
+
 def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
     """Write a folder for `timm.create_model("local-dir:FOLDER", pretrained=True)`.
 
@@ -173,7 +218,7 @@ def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
     assert isinstance(transform, ImageTransform)
     kept = ("fixed_input_size", "first_conv", "classifier", "license")
     pretrained = {key: value for key, value in model.pretrained_cfg.items() if key in kept} | {
-        "input_size": (3, *transform.crop),
+        "input_size": (len(transform.mean), *transform.crop),
         # timm rounds the resize down, so this errs a little upward.
         "crop_pct": transform.crop[0] / transform.resize[0]
         - (1e-9 if transform.crop != transform.resize else 0),
@@ -190,7 +235,7 @@ def save(backbone: Backbone, classes: tuple[str, ...], folder: Path) -> None:
         "architecture": backbone.architecture["architecture"],
         "num_classes": len(classes),
         "label_names": classes,
-        "model_args": arguments,
+        "model_args": arguments | _channels(transform),
         "pretrained_cfg": pretrained,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=1))

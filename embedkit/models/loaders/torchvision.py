@@ -13,6 +13,7 @@ from embedkit.config import BackboneSpec
 from embedkit.errors import EmbedkitError, require_choice, unknown
 from embedkit.inputs.image import ImageTransform
 from embedkit.models.backbone import Backbone, call_on_pixels, last_linear
+from embedkit.models.loaders.grey import narrow_stem
 
 
 def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
@@ -43,7 +44,10 @@ def load(name: str, spec: BackboneSpec, classifier: bool) -> Backbone:
     if folder:
         model = models.get_model(builder, num_classes=len(saved["classes"]), **arguments)
         _drop_auxiliary_heads(model)
-        load_model(model, folder / "model.safetensors")
+        if len(own.mean) == 1:
+            narrow_stem(model)
+        if not spec.checkpoint:
+            load_model(model, folder / "model.safetensors")
     else:
         model = models.get_model(builder, weights=None if spec.checkpoint else weights, **arguments)
         _drop_auxiliary_heads(model)

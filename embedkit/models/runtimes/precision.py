@@ -15,7 +15,7 @@ from embedkit.core.sampling import evenly
 from embedkit.core.threads import row_slices
 from embedkit.errors import EmbedkitError
 from embedkit.inputs.base import Batch
-from embedkit.models.backbone import Backbone, light_copy
+from embedkit.models.backbone import Backbone, light_copy, running
 from embedkit.models.devices import native_precisions
 from embedkit.models.runtimes import RUNTIMES
 from embedkit.models.runtimes.base import InferenceConfig
@@ -114,12 +114,8 @@ def _near(values: torch.Tensor, expected: torch.Tensor, tolerance: float) -> boo
 def _valid_rewrites(backbone: Backbone, pair: Batch) -> tuple[str, ...]:
     """The graph rewrites that change nothing but rounding. This runs on the CPU, where float32 is never TF32."""
     plain = backbone.features_net().cpu()
-    try:
+    with running(backbone):
         expected = plain(pair)
-    except (RuntimeError, AssertionError, IndexError) as error:
-        raise EmbedkitError(
-            f"{backbone.name} cannot run on these inputs: {error} Check the image size or the maximum length."
-        ) from error
     _require_head_gives_logits(backbone, pair, expected)
 
     def holds(rewrite: Any) -> bool:
