@@ -89,6 +89,8 @@ class TextTransform(Transform):
         fixed_shape: False, since each batch is padded only to its longest text.
         tokenizer: A Hugging Face tokenizer.
         max_length: The most tokens per input, including special tokens.
+        prompt: Is put before each text, or before the first of a pair.
+        pads: False for a model whose features change with padding, so that a batch holds texts of one length.
     """
 
     kind: ClassVar = TEXT
@@ -96,6 +98,8 @@ class TextTransform(Transform):
 
     tokenizer: Any
     max_length: int
+    prompt: str = ""
+    pads: bool = True
 
     def overridden(self, spec: BackboneSpec) -> "TextTransform":
         """Return this transform with the user's options applied.
@@ -113,6 +117,8 @@ class TextTransform(Transform):
         return {
             "max_length": self.max_length,
             "tokenizer": fingerprint(rules, self.tokenizer.truncation_side),
+            **({"prompt": self.prompt} if self.prompt else {}),
+            **({} if self.pads else {"pads": False}),
         }
 
     def encode(self, texts: Sequence[tuple[str, ...]], spare: int = 0) -> list[dict[str, list[int]]]:
@@ -125,6 +131,8 @@ class TextTransform(Transform):
         longest = self.max_length * CHARACTERS_PER_TOKEN
         kept = slice(-longest, None) if self.tokenizer.truncation_side == "left" else slice(longest)
         parts = [[text[kept] for text in part] for part in zip(*texts, strict=True)]
+        if self.prompt:
+            parts[0] = [self.prompt + text for text in parts[0]]
         encoded = self.tokenizer(
             *parts, truncation=True, max_length=self.max_length + spare, return_attention_mask=True
         )
@@ -145,6 +153,8 @@ class TextTransform(Transform):
             order = np.argsort(-lengths, kind="stable")
             while len(order):
                 size = batching.rows or max(1, batching.scale * TOKENS_PER_THREAD // lengths[order[0]])
+                if not self.pads:
+                    size = np.count_nonzero(lengths[order[:size]] == lengths[order[0]])
                 rows, order = order[:size], order[size:]
                 if len(rows := rows[wanted[window.start + rows]]):
                     tensors = batching.stage(self.collate([encoded[row] for row in rows]))
@@ -163,6 +173,7 @@ class TextTransform(Transform):
     @override
     def truncation(self, inputs: Sequence[tuple[str, ...]]) -> tuple[int, str]:
         room = self.max_length - self.tokenizer.num_special_tokens_to_add(pair=True) - 2
+        room -= len(self.prompt.encode())
         long = [parts for parts in inputs if sum(len(part.encode()) for part in parts) > room]
         windows = (
             self.encode(long[at : at + TEXT_WINDOW], spare=1) for at in range(0, len(long), TEXT_WINDOW)

@@ -14,8 +14,13 @@ from embedkit.inputs import KINDS, preprocessing_in_words
 from embedkit.report import wording
 from embedkit.report.usage import onnx_usage, usage
 from embedkit.selection.evaluation import Result
+from embedkit.store.exported import ADAPTER_FOLDER
 from embedkit.store.results import Results
 
+ADAPTER_NOTE = (
+    f"The adapter is merged into these weights. For peft, the subfolder `{ADAPTER_FOLDER}` holds the original "
+    "adapter with the new head, to be loaded onto the original base model."
+)
 MARKUP = re.compile(r"[\\`*_{}\[\]<>()#|!~&$:@]|(?<=www)\.")
 PUBLIC_NAME = re.compile(r"(timm|torchvision|hf):.*")
 
@@ -60,7 +65,7 @@ def model_card(
     """
     task = KINDS[exported.kind].hub_task
     if exported.format == "onnx":
-        library, code = "onnx", onnx_usage(exported.kind, exported.pairs, files)
+        library, code = "onnx", onnx_usage(exported.kind, exported.pairs, files, "prompt" in preprocessing)
     else:
         library = exported.library
         code = usage(library, exported.kind, exported.pairs, exported.arguments)
@@ -71,6 +76,7 @@ def model_card(
         "## Use",
         "This code runs without embedkit. Set `folder` to the folder that holds this file.",
         f"```python\n{code}```",
+        *([ADAPTER_NOTE] if ADAPTER_FOLDER in files else []),
         _table(
             ["output", "class"], ([str(index), _text(name)] for index, name in enumerate(results.classes))
         ),

@@ -56,7 +56,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from transformers import AutoConfig
 
-model = SentenceTransformer(folder)  # its last module is the head, so it encodes a text as logits
+model = SentenceTransformer(folder)  # its last module is the head, so it encodes an input as logits
 classes = AutoConfig.from_pretrained(folder).id2label
 """
 
@@ -70,6 +70,10 @@ SNIPPETS = {  # by library and kind of input: the code that loads the model, and
     ("transformers", "text"): (
         TRANSFORMERS.format(model="AutoModelForSequenceClassification", processor="AutoTokenizer"),
         '    logits = model(**prepare(texts, padding=True, truncation=True, return_tensors="pt")).logits\n',
+    ),
+    ("sentence-transformers", "picture"): (
+        SENTENCE_TRANSFORMERS,
+        "    logits = model.encode(pictures, convert_to_tensor=True)\n",
     ),
     ("sentence-transformers", "text"): (
         SENTENCE_TRANSFORMERS,
@@ -134,6 +138,11 @@ ONNX_TRANSFORMERS_INPUTS = """\
     inputs = {name: np.array(values, np.int64) for name, values in encoded.items()}
 """
 
+ONNX_PROMPTS = {  # by whether an input is a pair
+    False: '    texts = [preprocessing["prompt"] + text for text in texts]\n',
+    True: '    texts = [(preprocessing["prompt"] + first, second) for first, second in texts]\n',
+}
+
 # By kind of input, in order of preference: the files needed, the import, the setup, and the lines that make
 # `inputs`. A tokenizer that is written in Python has no tokenizer.json.
 ONNX_SNIPPETS: dict[str, list[tuple[set[str], str, str, str]]] = {
@@ -160,14 +169,16 @@ def usage(library: str, kind: str, pairs: bool, arguments: Mapping[str, bool]) -
     return f"{loading}\n\n@torch.no_grad()\n{signature}{logits}{RETURN_CLASSES}"
 
 
-def onnx_usage(kind: str, pairs: bool, files: Collection[str]) -> str:
+def onnx_usage(kind: str, pairs: bool, files: Collection[str], prompted: bool = False) -> str:
     """Return Python code that runs the ONNX file in `folder` without embedkit or torch, and defines `classify`.
 
     Args:
         kind: picture or text.
         pairs: Whether an input is two texts.
         files: The names of the files in the export's folder.
+        prompted: Whether the model needs a prompt before each text.
     """
     imports, setup, inputs = next(code for needed, *code in ONNX_SNIPPETS[kind] if needed <= set(files))
+    inputs = ONNX_PROMPTS[pairs] + inputs if prompted else inputs
     loading = ONNX.format(imports=imports, file=ONNX_NAME)
     return f"{loading}{setup}\n\n{SIGNATURES[kind, pairs]}{inputs}{ONNX_LOGITS}{RETURN_CLASSES}"

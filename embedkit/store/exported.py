@@ -16,6 +16,7 @@ from embedkit.files import atomic_write, remove, require_known_format, write_loc
 RECORD_NAME, FORMAT_VERSION = "embedkit.json", 2
 SEEN_NAME, CARD_NAME, ONNX_NAME = "seen-rows.bin", "README.md", "model.onnx"
 REPAIRED_MODEL = "model"  # the export within the folder that `repair` writes
+ADAPTER_FOLDER = "adapter"  # within the export of a model that came as an adapter
 SYSTEM_FILES = (".DS_Store", "Thumbs.db")
 
 
