@@ -12,7 +12,8 @@ from embedkit.errors import EmbedkitError
 from embedkit.inputs.base import Unreadable
 from embedkit.inputs.image import open_picture
 from embedkit.models.devices import find_device, native_precisions
-from embedkit.models.loaders.transformers import quietly
+from embedkit.models.loaders.hub import local_folder
+from embedkit.models.loaders.pretrained import quietly
 
 DECODED_SIDE = 448  # a large JPEG need not be decoded in full
 
@@ -31,9 +32,10 @@ class ImageTextModel:
         Raises:
             EmbedkitError: If it cannot be loaded, or does not embed both pictures and texts.
         """
-        self.device, source = find_device(device), str(Path(name.removeprefix("hf:")).expanduser())
+        self.device = find_device(device)
         self.dtype = getattr(torch, (*native_precisions(self.device), "float32")[0])
         try:
+            source = local_folder(str(Path(name.removeprefix("hf:")).expanduser()))
             self.model = transformers.AutoModel.from_pretrained(
                 source, dtype=self.dtype, trust_remote_code=False
             )
@@ -42,6 +44,7 @@ class ImageTextModel:
             self.processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
         except (OSError, ValueError, RuntimeError) as error:
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+            reason = reason.removeprefix(f"Cannot load {name.removeprefix('hf:')}: ")
             raise EmbedkitError(
                 f"Cannot load {name}: {reason}. Give --describe-with another model or its folder, or none."
             ) from error
