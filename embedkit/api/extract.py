@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from embedkit.models.extract import Extractor
 
 UNREADABLE_HINT = "Replace them, delete their rows, or add --skip-unreadable. Finished work is kept."
+# Raise this when the same files begin to give other features. An older cache is then reused only after the model
+# has been loaded and its fingerprint compared.
+LOADERS_VERSION = 2
 ONLY_FOR_MODULES = ("table", "layer", "threads")
 NOT_FOR_MODULES = (
     "skip_unreadable",
@@ -171,6 +174,7 @@ def _from_name(options: ExtractOptions, stack: ExitStack) -> tuple[Request, _Loa
     seen = seen_by(folder, spec.checkpoint, manifest, digests)
     settings = {
         "spec": _absolute(spec),
+        "loaders": LOADERS_VERSION,
         "precision": compute.precision,
         "run": run and dict(run.record),
         "seen": seen and arrays_digest({"digests": seen.digests}),

@@ -87,8 +87,11 @@ def torchvision_checkpoint(path):
 def unit_length(folder):
     makers.tiny_bert(folder, "DistilBertModel", hidden_dim=32)
     (folder / "pool").mkdir()
-    (folder / "pool/config.json").write_text('{"pooling_mode_cls_token": true}')
-    modules = [{"type": "models.Pooling", "path": "pool"}, {"type": "models.Normalize", "path": "unit"}]
+    (folder / "pool/config.json").write_text('{"word_embedding_dimension": 32, "pooling_mode": "cls"}')
+    modules = [
+        {"name": kind, "type": f"sentence_transformers.models.{kind}", "path": path}
+        for kind, path in (("Transformer", ""), ("Pooling", "pool"), ("Normalize", "unit"))
+    ]
     (folder / "modules.json").write_text(json.dumps(modules))
     return folder
 

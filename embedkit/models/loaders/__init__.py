@@ -108,6 +108,8 @@ def _locate(name: str) -> tuple[str, str]:
         )
     if not folder.exists() and name.startswith(("/", ".", "~")):
         raise EmbedkitError(f"There is no model folder {name}. Check the path.")
+    if any((folder / file).is_file() for file in ("adapter_config.json", "modules.json")):
+        return "transformers", f"local-dir:{folder}"
     if not (folder / "config.json").is_file():
         raise EmbedkitError(
             f"Unknown backbone {name!r}. Write timm:NAME, torchvision:NAME or hf:REPOSITORY, or name a model folder "
