@@ -73,7 +73,8 @@ class ModelOptions(Config):
     """A backbone's weights and preprocessing. What is left as None is the backbone's own.
 
     Attributes:
-        checkpoint: Your weights for the architecture: safetensors, a state dict or a Lightning file.
+        checkpoint: Your weights for the architecture: safetensors, a state dict, a Lightning file, a folder
+            of Trainer or an adapter.
         checkpoint_prefix: Which model to take if the file holds several, as in 'ema.'.
         image_size: The side of the crop that the model sees. The resize is scaled with it.
         resize: The length of the shorter side before that crop.
@@ -102,7 +103,7 @@ class ModelOptions(Config):
         if any(values is not None and len(values) != 3 for values in (self.mean, self.std)):
             raise EmbedkitError("mean and std each take three numbers: red, green and blue.")
         for path in self.files:
-            if not path.is_file():
+            if not path.exists():
                 raise EmbedkitError(f"There is no checkpoint file {path}. Check the path.")
 
     @property

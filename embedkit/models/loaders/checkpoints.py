@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from embedkit.errors import EmbedkitError, some
 from embedkit.models.backbone import Backbone
+from embedkit.models.loaders.trainer import stored_weights
 
 CONTAINERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "module", "weights")
 # Counters and constants that only some versions of a library save, and auxiliary heads.
@@ -81,7 +82,7 @@ def load_checkpoint(backbone: Backbone, path: Path, prefix: str | None = None) -
     Raises:
         EmbedkitError: If the file cannot be read safely, does not fit, or holds several models and no prefix is given.
     """
-    stored = _read_state(path)
+    stored = stored_weights(backbone, path, _read_state)
     chosen = _prefix(path, stored, backbone.model.state_dict()) if prefix is None else prefix
     state = {key.removeprefix(chosen): tensor for key, tensor in stored.items() if key.startswith(chosen)}
     # Small tensors beside the model are a loss's or a metric's; a matrix is a layer that would be left out.
