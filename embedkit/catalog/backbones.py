@@ -28,6 +28,7 @@ SUGGESTED = (
     KnownBackbone("timm:resnet50.tv_in1k", "pictures", 2048, "BSD-3-Clause"),
     KnownBackbone("hf:google/vit-base-patch16-224", "pictures", 768, "Apache-2.0"),
     KnownBackbone("hf:facebook/dinov2-small", "pictures", 768, "Apache-2.0"),
+    KnownBackbone("hf:google/siglip-base-patch16-224", "pictures", 768, "Apache-2.0"),
     KnownBackbone("hf:google-bert/bert-base-uncased", "texts", 768, "Apache-2.0"),
     KnownBackbone("hf:sentence-transformers/all-MiniLM-L6-v2", "texts", 384, "Apache-2.0"),
 )
