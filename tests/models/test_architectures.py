@@ -78,6 +78,7 @@ BASE_MODELS = {
     "SiglipVisionModel": pooler,
     "ViTMAEForPreTraining": unmasked_patch_mean,
     "DINOv3ViTModel": lambda model, inputs: model(**inputs).last_hidden_state[:, 1:].mean(1),
+    "PvtModel": lambda model, inputs: model(**inputs).last_hidden_state[:, 0],
     "BertModel": pooler,
     "XLMRobertaForMaskedLM": token_mean,
     "T5Model": encoder_mean,

@@ -172,7 +172,8 @@ def _with_checkpoint(files: ModelFiles, path: Path) -> ModelFiles:
 
 
 def _class_names(config: Any) -> tuple[str, ...] | None:
-    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
+    names = config.id2label or {}  # PVT's config may have none
+    labels = tuple(str(names[index]) for index in range(len(names)))
     return None if all(re.fullmatch(r"LABEL_\d+", label) for label in labels) else labels
 
 
