@@ -77,7 +77,8 @@ class ModelOptions(Config):
     """A backbone's weights and preprocessing. What is left as None is the backbone's own.
 
     Attributes:
-        checkpoint: Your weights for the architecture: safetensors, a state dict or a Lightning file.
+        checkpoint: Your weights for the architecture: safetensors, a state dict, a Lightning file, a folder
+            of Trainer or an adapter.
         checkpoint_prefix: Which model to take if the file holds several, as in 'ema.'.
         head_prefix: Which layers of the file are the head if it holds several, as in 'neck,fc'; or none.
         image_size: The side of the crop that the model sees. The resize is scaled with it.
@@ -113,7 +114,7 @@ class ModelOptions(Config):
                 "mean and std each take three numbers: red, green and blue. One stands for all."
             )
         for path in self.files:
-            if not path.is_file():
+            if not path.exists():
                 raise EmbedkitError(f"There is no checkpoint file {path}. Check the path.")
 
     @property

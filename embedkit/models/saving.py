@@ -57,7 +57,7 @@ def save_repaired(
     save_backbone(with_head(backbone, stored), output_names(classes, outputs), folder)
     if outputs:
         write_head_options(folder, classes)
-    if not (kept and source and source.layers):
+    if not (kept and source and source.layers and source.copyable):
         return Saved(native=True)
     if reason := _why_unfit(source, stored):
         log.warning("%s, so the model is written only in its library's format.", reason)
@@ -88,6 +88,8 @@ def _save_checkpoint_alone(
 
 def _why_unfit(source: Checkpoint, stored: Head) -> str | None:
     last = source.layers[-1]
+    if not source.copyable:
+        return f"{source.path} is not one file with the whole model"
     if last.outputs != len(stored.bias):
         return f"The layer {last.name} has {last.outputs:,} outputs, not the {len(stored.bias):,} of the new head"
     if "bias" not in last.state and needs_bias(stored):

@@ -267,7 +267,10 @@ class CacheBuilder:
         if not (spec := asked["spec"]):
             return True
         head_dropped = Path(spec["name"]).is_dir() and (not spec["head"] or spec["pooling"])
-        return bool(model.head or spec["checkpoint"] or seen or head_dropped)
+        tuned = any(
+            Path(spec["name"], name).is_file() for name in ("adapter_config.json", "trainer_state.json")
+        )
+        return bool(model.head or spec["checkpoint"] or seen or head_dropped or tuned)
 
     def early_logits(self, about: Description, pool: np.ndarray) -> dict[str, np.ndarray]:
         """Return each early checkpoint's logits, rows × classes, by its name.

@@ -17,6 +17,7 @@ RECORD_NAME, FORMAT_VERSION = "embedkit.json", 2
 SEEN_NAME, CARD_NAME, ONNX_NAME = "seen-rows.bin", "README.md", "model.onnx"
 HEAD_NAME = "embedkit-head.json"  # what the library's own files cannot say about the head
 REPAIRED_MODEL = "model"  # the export within the folder that `repair` writes
+ADAPTER_FOLDER = "adapter"  # within the export of a model that came as an adapter
 SYSTEM_FILES = (".DS_Store", "Thumbs.db")
 
 

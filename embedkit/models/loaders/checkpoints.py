@@ -14,6 +14,7 @@ from embedkit.models.loaders.grey import narrow_stem, stem_of
 from embedkit.models.loaders.head_search import HeadSearch, within
 from embedkit.models.loaders.heads import Layer, activated, build_head
 from embedkit.models.loaders.matching import find_model, require_fit
+from embedkit.models.loaders.trainer import stored_weights
 from embedkit.models.loaders.trunks import (
     Classifier,
     Trunk,
@@ -38,6 +39,7 @@ class Checkpoint:
         trunk: The model below the head.
         layers: The head's layers, from the trunk's features to the logits. Empty if there is no head.
         unused: The names of the tensors that were left out, except those of further models and optimisers.
+        copyable: Whether that one file holds the whole model, with the head's tensors as they are used.
         rebuilt: Whether the model is a `Classifier`, because the library's own cannot hold the head.
     """
 
@@ -47,6 +49,7 @@ class Checkpoint:
     trunk: Trunk
     layers: tuple[Layer, ...]
     unused: tuple[str, ...]
+    copyable: bool
     rebuilt: bool = False
 
 
@@ -83,7 +86,7 @@ def load_checkpoint(backbone: Backbone, path: Path, spec: BackboneSpec, to_train
         EmbedkitError: If the file cannot be read safely or does not fit, or if it holds several models or heads
             and `spec` does not choose.
     """
-    file = read_weights(path)
+    file, originals = _read(backbone, path)
     if hasattr(library := library_of(backbone), "as_trained"):
         backbone = library.as_trained(backbone, file.tensors)
     reader = _Reader(backbone, file, spec)
@@ -92,7 +95,9 @@ def load_checkpoint(backbone: Backbone, path: Path, spec: BackboneSpec, to_train
         raise EmbedkitError(f"The head in {path} has no hidden layer. Leave out --activation.")
     used = {key for layer in loaded.layers for key in layer.keys}
     unused = tuple(name for name in loaded.rest if name not in used)
-    found = Checkpoint(path, spec, reader.match.root, loaded.trunk, loaded.layers, unused)
+    copyable = len(originals) == 1 and used <= originals[0].tensors.keys()
+    own = originals[0].path if copyable else path
+    found = Checkpoint(own, spec, reader.match.root, loaded.trunk, loaded.layers, unused, copyable)
     backbone = replace(backbone, sources=(*backbone.sources, path), checkpoint=found)
     if loaded.native and loaded.layers:
         _set_last_layer(backbone, loaded.layers[0])
@@ -104,6 +109,19 @@ def load_checkpoint(backbone: Backbone, path: Path, spec: BackboneSpec, to_train
         reader.body.load_state_dict(loaded.trunk.model.state_dict(), strict=False)
         return replace(backbone, trained_head=False)
     return _on_trunk(backbone, found)
+
+
+def _read(backbone: Backbone, path: Path) -> tuple[WeightFile, list[WeightFile]]:
+    """The tensors under the model's own names, and the files that hold them. An adapter gives no file."""
+    files: list[WeightFile] = []
+
+    def read(file: Path) -> State:
+        files.append(read_weights(file))
+        return files[-1].tensors
+
+    tensors = stored_weights(backbone, path, read)
+    containers = dict.fromkeys(tensors, "") | {k: v for file in files for k, v in file.containers.items()}
+    return WeightFile(path, tensors, containers, any(file.has_module for file in files)), files
 
 
 class _Reader:

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from embedkit.inputs.base import Batch
-from embedkit.models.backbone import Backbone, Forward, NoSuchPooling, library_of, light_copy, pool
+from embedkit.models.backbone import Backbone, Forward, NoSuchPooling, library_of, light_copy
+from embedkit.models.loaders.outputs import pool_output
 
 Pooling = Callable[[Any, Any, Batch], torch.Tensor]  # from the model, its hidden states and the batch
 
@@ -114,7 +115,7 @@ def trunk_of(backbone: Backbone, removed: Collection[str]) -> Trunk:
     if base_prefix(model):
         run = partial(_base_output, library.call_arguments(model.base_model, backbone.transform))
         names = ("pooler", "cls", "mean", "max", "last")
-        return Trunk(model.base_model, run, {name: partial(_pool_output, name) for name in names})
+        return Trunk(model.base_model, run, {name: partial(pool_output, name) for name in names})
     model = light_copy(model)
     for name in removed:
         model.set_submodule(name, nn.Identity())
@@ -147,14 +148,3 @@ def _unchanged(_: Any, hidden: torch.Tensor, __: Batch) -> torch.Tensor:
 
 def _base_output(extras: Mapping[str, bool], model: Any, batch: Batch) -> Any:
     return model(**batch, **extras)
-
-
-def _pool_output(how: str, model: Any, output: Any, batch: Batch) -> torch.Tensor:
-    hidden, mask = output.last_hidden_state, batch.get("attention_mask")
-    if how == "pooler" and getattr(output, "pooler_output", None) is not None:
-        return output.pooler_output
-    if how == "pooler" or (how == "cls" and hidden.ndim == 4) or (how == "last" and mask is None):
-        raise NoSuchPooling(how)
-    prefix = int(hasattr(getattr(model, "embeddings", None), "cls_token"))
-    prefix += getattr(model.config, "num_register_tokens", 0)
-    return pool(hidden.flatten(2).mT if hidden.ndim == 4 else hidden, mask, how, prefix)
