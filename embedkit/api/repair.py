@@ -116,6 +116,10 @@ def repair(options: RepairOptions) -> Repair:
         cache, folder / GROUPS_NAME, describe_with=options.describe_with, words=words, data=data, **shared
     )
     log.info("3/4 Comparing new last layers.")
+    # `probe` infers groups from the features alone, so it would miss those that an unused column defines.
+    by_column = any(own.definition in own.columns for own in findings.slices)
+    if by_column and not answered and not cache.about.rows.attributes:
+        shared["labels"] = folder / GROUPS_NAME
     found = probe(cache, output=folder / RESULTS_NAME, **shared, **options.only(Goal))
     report = write_report(found, folder / REPORT_NAME, data=data)
     log.info("4/4 Exporting the model.")

@@ -1,12 +1,14 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import embedkit
 from embedkit.store.exported import read_seen_rows
+from embedkit.store.findings import Slice
 from tests import makers
 
 
@@ -60,3 +62,22 @@ def test_it_stops_before_the_long_work(cli, lines, tiny_resnet, tmp_path):
     assert "Choose another -o" in cli("repair", "manifest.csv", "-b", tiny_resnet, "-o", "mine")[2]
     assert "Choose another -o" in cli("repair", "manifest.csv", "-b", tiny_resnet, "-o", tiny_resnet)[2]
     assert not list(tmp_path.rglob("*.h5*")) and (tmp_path / "mine/report.html").read_text() == "my own"
+
+
+def test_a_slice_that_an_unused_column_defines_is_repaired(pictures, tiny_resnet, monkeypatch, tmp_path):
+    def found_by_column(cache, output, **options):
+        findings, rows = embedkit.discover(cache, **options), cache.about.rows
+        with pictures.open() as file:
+            tints = [line["tint"] for line in csv.DictReader(file)]
+        makers.write_csv(
+            output,
+            ["id", "inferred_1"],
+            [(rows.ids[row], tints[row]) for row in np.flatnonzero(rows.splits < 2)],
+        )
+        return replace(
+            findings, slices=(Slice("down", (), "tint=red", False, (), ("tint=red",), 9, 0.1, (0, 0.4), 0.9),)
+        )
+
+    monkeypatch.setattr("embedkit.api.repair.discover", found_by_column)
+    results = embedkit.repair(pictures, tiny_resnet, tmp_path / "out", describe_with="none").results
+    assert results.recommendation.grouped_by == ("inferred_1",) and "dfr" in results.methods
