@@ -120,7 +120,7 @@ def read_inputs(data: Data) -> Manifest:
     """
     values: dict[str, Any] = {item.name: getattr(data, item.name) for item in fields(data)}
     columns = {role: name for role, name in data.columns.items() if role in READ_COLUMNS}
-    values.update(attributes=(), columns=columns, subject=None)
+    values.update(attributes=(), columns=columns, subject=None, check_counts=False)
     manifest = read_manifest(_InputsOnly(**values), need_labels=False)
     manifest.require_inputs()
     return manifest

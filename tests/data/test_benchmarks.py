@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import embedkit
 from embedkit import Data, EmbedkitError
+from embedkit.api.predict import read_inputs
 from embedkit.catalog.benchmarks import BENCHMARKS
 from embedkit.catalog.methods import METHODS
 from embedkit.config import BackboneSpec, Training
@@ -212,6 +213,11 @@ def test_inspect_confirms_the_counts_and_misses_the_pictures(metadata, cli):
     _, output, _ = cli("inspect", f"waterbirds:{metadata}")
     for words in ("3,498", "11,788 pictures are missing", "counts match", "non-commercial"):
         assert words in output
+
+
+def test_the_inputs_alone_are_read_without_the_published_counts(tmp_path):
+    folder = miniature("waterbirds", tmp_path, next(iter(LAYOUTS["waterbirds"])))
+    assert len(read_inputs(Data(f"waterbirds:{folder}"))) == len(read("waterbirds", folder))
 
 
 def test_one_row_less_shows_in_inspect_and_stops_the_other_verbs(metadata, tiny_resnet, cli):
