@@ -27,11 +27,11 @@ from embedkit.report.card import Exported
 from embedkit.report.pages import require_own_page
 from embedkit.selection.shift import random_order
 from embedkit.store import exported, results
-from embedkit.store.answers import require_no_labels
+from embedkit.store.answers import read_answers, require_no_labels
 from embedkit.store.findings import Findings
 from embedkit.store.run import is_run
 
-CACHE_NAME, GROUPS_NAME, RESULTS_NAME, REPORT_NAME = "features.h5", "groups.csv", "results", "report.html"
+CACHE_NAME, GROUPS_NAME, REPORT_NAME = "features.h5", "groups.csv", "report.html"
 UNLABELLED_ROWS = (
     500  # enough to notice that they differ from the labelled ones, and for `annotate` to draw from
 )
@@ -117,10 +117,12 @@ def repair(options: RepairOptions) -> Repair:
     )
     log.info("3/4 Comparing new last layers.")
     # `probe` infers groups from the features alone, so it would miss those that an unused column defines.
-    by_column = any(own.definition in own.columns for own in findings.slices)
-    if by_column and not answered and not cache.about.rows.attributes:
-        shared["labels"] = folder / GROUPS_NAME
-    found = probe(cache, output=folder / RESULTS_NAME, **shared, **options.only(Goal))
+    if any(own.definition in own.columns for own in findings.slices):
+        answers = list(options.labels) if isinstance(options.labels, list | tuple) else [options.labels]
+        known = read_answers(cache, answers, data.encoding).rows
+        if not (known.attributes or known.inferred):
+            shared["labels"] = [*answers, folder / GROUPS_NAME]
+    found = probe(cache, output=folder / results.REPAIR_RESULTS, **shared, **options.only(Goal))
     report = write_report(found, folder / REPORT_NAME, data=data)
     log.info("4/4 Exporting the model.")
     return Repair(findings, found, report, export(found, folder / exported.REPAIRED_MODEL, data=data))
@@ -135,7 +137,7 @@ def _require_own_folder(folder: Path, options: RepairOptions) -> None:
     if any(source.resolve().is_relative_to(model.resolve()) for source in sources):
         raise EmbedkitError(f"{model} is the model to be repaired. Choose another -o.")
     exported.require_replaceable(model)
-    results.require_replaceable(folder / RESULTS_NAME)
+    results.require_replaceable(folder / results.REPAIR_RESULTS)
     require_no_labels(folder / GROUPS_NAME, GROUP_COLUMNS)
     require_own_page(folder / REPORT_NAME)
 

@@ -119,6 +119,11 @@ def with_recommendation(
         run = replace(_adjusted(source, results.of(method)[0], blend), method=method + BLEND)
         results, candidates[run.method] = replace(results, results=(*results.results, run)), blend
         found = _with_blend(validation, found, candidates[current], run.method, blend, seeds)
+    if limit is not None and not TradeOff.of(
+        validation, candidates[current], candidates[found.method]
+    ).within(limit):
+        # With its threshold the current head costs too much, so the challenger is the only one within the limit.
+        found = replace(found, method=found.challenger, seed=seeds[method])
     notes += _small_on_val(validation.objective)
     return replace(results, recommendation=found, trade_off=curve, notes=(*results.notes, *notes))
 
@@ -131,15 +136,24 @@ def _with_blend(
     blend: Candidate,
     seeds: Mapping[str, int],
 ) -> Recommendation:
-    """The recommendation with a blend in place of its challenger. Its gain is reliable only if both gains are."""
+    """The recommendation with a blend in place of its challenger.
+
+    The interval reaches at least as low as the challenger's, which allows for the choice among the methods.
+    """
     predictions = {found.current: current.predictions, name: blend.predictions}
     own = recommend(validation, predictions, found.current, dict.fromkeys(predictions, 0))
     kept = found.method == found.current or own.method == own.current
+    assert own.gain.interval and found.gain.interval
+    gain = replace(
+        own.gain, interval=(min(own.gain.interval[0], found.gain.interval[0]), own.gain.interval[1])
+    )
     return replace(
         own,
         method=found.current if kept else name,
         seed=seeds[found.current if kept else found.challenger],
         reliable=own.reliable and found.reliable,
+        worst_group_accuracy=own.worst_group_accuracy if own.other_metric else gain,
+        other_metric=own.other_metric and gain,
         candidates={**found.candidates, **own.candidates},
         guessing=tuple(dict.fromkeys([*found.guessing, *own.guessing])),
     )
@@ -151,7 +165,7 @@ def _trade_off(validation: CrossValidation, current: Candidate, other: Candidate
     if validation.like_train is None or not (limited or len(rows.classes) <= MOST_TRADE_OFF_CLASSES):
         return ()
     start, end = (TradeOff.of(validation, current, own) for own in (current, other))
-    if end.cost <= 0 or end.value <= start.value:
+    if end.cost <= start.cost or end.value <= start.value:
         return ()
     return tuple(TradeOff.of(validation, current, own) for own in blends(validation, current, other))[::-1]
 

@@ -222,9 +222,10 @@ def _export(options: Options) -> None:
     done = embedkit.export(**options)
     result = done.result
     model = "an ONNX model" if done.format == "onnx" else f"a {done.library} model"
+    group = "worst group that is large enough to judge" if result.test.small_groups else "worst group"
     _show(
         f"{options['output']}: {model} with the head of {result.method}, seed {result.seed}. Test "
-        f"accuracy: {result.test.worst_group_accuracy:.1%} on the worst group, {result.test.mean_accuracy:.1%} on "
+        f"accuracy: {result.test.worst_group_accuracy:.1%} on the {group}, {result.test.mean_accuracy:.1%} on "
         f"average.\nAfter reloading, its predictions match the cache's on {done.agreed} of {done.checked} raw inputs. "
         "Its README.md shows how to load it."
     )

@@ -18,7 +18,7 @@ METRIC_NAMES = {
     "balanced": "balanced accuracy",
     "auroc": "AUROC",
 }
-MIN_GROUP_SIZE = 10
+MIN_GROUP_SIZE, MOST_IN_SMALL_GROUPS = 10, 0.25
 # When choosing, small groups are pooled, since a skewed val may have no other minority rows. The pool needs this many.
 FEWEST_POOLED_ROWS = 5
 FEWEST_TARGET_GROUP_ROWS = (
@@ -152,11 +152,17 @@ class Objective:
         """
         rows, criteria, correct = self.rows, self.criteria, predictions.correct
         fewest, weights = criteria.min_group_size or MIN_GROUP_SIZE, train_weights(rows, train)
+        counts = self.groups.counts()
+        # If small groups hold much of the data, the one or two others say little about the worst.
+        all_count = (
+            not criteria.min_group_size
+            and counts[counts < fewest].sum() > MOST_IN_SMALL_GROUPS * counts.sum()
+        )
         named = criteria.positive is not None
         rates = tuple(rates_by_group(predictions, rows, positive_class(rows, criteria))) if named else ()
         ranked = named or criteria.metric == "auroc"
         return replace(
-            score(correct, self.groups, fewest),
+            score(correct, self.groups, 1 if all_count else fewest),
             train_weighted_accuracy=None if weights is None else float(np.average(correct, weights=weights)),
             balanced_accuracy=float(
                 accuracies(correct[None], by_class(rows.labels.codes, rows.classes)).mean()

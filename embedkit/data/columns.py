@@ -126,6 +126,11 @@ def _inputs(table: Table, data: Data, root: Path) -> tuple[InputKind | None, Seq
     )
     if names[0] in table.pictures:  # their names may be missing or repeated
         ids = table.columns[names[0]]
+        if len(set(ids)) < len(ids) and all(ids):
+            ids = [
+                f"{row.file}:{name}" if isinstance(row, RowOfFile) else name
+                for row, name in zip(table.row_numbers, ids, strict=True)
+            ]
         ids = ids if len(set(map(tidy, ids)) - {""}) == len(ids) else None
     return found[0], inputs, ids
 

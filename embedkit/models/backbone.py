@@ -309,5 +309,6 @@ def class_order(
     called = f"named {some(names, 10)}" if names else "with no names"
     raise EmbedkitError(
         f"{backbone.name} has {outputs} outputs, {called}, and the data's classes are {some(labels, 10)}. List the "
-        "class of each output in the model's order, as in --classes A,B, or add --no-head to take the features alone."
+        "class of each output in the model's order, as in --classes A,B, or rename the data's with --map-label. "
+        "With --no-head, `extract` takes the features alone."
     )

@@ -16,7 +16,7 @@ from embedkit.report import wording
 from embedkit.report.wording import over_seeds, percent, summary_cells
 from embedkit.selection.evaluation import Result
 from embedkit.store.findings import Findings
-from embedkit.store.results import Comparison, Results
+from embedkit.store.results import UNCHANGED, Comparison, Results
 
 MOST_GROUP_COLUMNS = 6
 MOST_LINES, MOST_SLICES = 100, 20
@@ -231,6 +231,10 @@ def _verdict_view(results: Results) -> list[RenderableType]:
     caveats: list[RenderableType] = [Text(caveat, "bold red") for caveat in results.caveats]
     if (recommendation := results.recommendation) is None:
         return caveats
+    current = recommendation.current
+    thresholds = (
+        f"Each head has a threshold, {current} too. {current}{UNCHANGED} is the current head without one."
+    )
     lines = (
         [name, percent([c.before]), percent([c.after]), wording.points(c.difference), wording.span(c)]
         for name, c in wording.changes(recommendation).items()
@@ -244,6 +248,7 @@ def _verdict_view(results: Results) -> list[RenderableType]:
             lines,
         ),
         Text(wording.basis(recommendation), "dim"),
+        *[Text(thresholds, "yellow")] * results.goal.has_threshold,
     ]
 
 

@@ -155,7 +155,8 @@ def _trade_off(results: Results) -> Scatter | None:
     found = results.recommendation
     if not (found and found.like_train and results.trade_off):
         return None
-    curve = [(found.like_train.before - own.cost, own.value) for own in results.trade_off]
+    unchanged = found.like_train.before + results.trade_off[0].cost  # a threshold has a cost of its own
+    curve = [(unchanged - own.cost, own.value) for own in results.trade_off]
     points = {found.current: curve[0], found.challenger.removesuffix(BLEND): curve[-1]}
     return scatter(points | {found.challenger: (found.like_train.after, found.gain.after)}, curve)
 

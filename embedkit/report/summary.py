@@ -116,7 +116,10 @@ def _overall(results: Results, before: Result, after: Result) -> Iterator[Differ
     if metric in ("balanced", "auroc"):
         pairs[METRIC_NAMES[metric].replace("balanced", "Balanced")] = old.value(metric), new.value(metric)
     if results.grouped_by:
-        pairs["Each model's weakest group"] = old.worst_group_accuracy, new.worst_group_accuracy
+        pairs["Each model's weakest group" + ", apart from small ones" * bool(old.small_groups)] = (
+            old.worst_group_accuracy,
+            new.worst_group_accuracy,
+        )
     pairs["All test rows"] = old.mean_accuracy, new.mean_accuracy
     found = results.recommendation
     if old.train_weighted_accuracy is not None:

@@ -5,7 +5,7 @@ shipped is their average, because a head that was fitted again could have anothe
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,12 +31,14 @@ class Candidate:
         predictions: Their out-of-fold predictions.
         threshold: What was subtracted from the positive class's logit. None if no rate is limited.
         share: The method's share in a blend with the current head.
+        before_threshold: Their predictions without the threshold, if there is one.
     """
 
     heads: Sequence[Head]
     predictions: Predictions
     threshold: float | None = None
     share: float = 1.0
+    before_threshold: Predictions | None = None
 
     @classmethod
     def of(cls, validation: CrossValidation, heads: Sequence[Head], share: float = 1.0) -> "Candidate":
@@ -53,7 +55,7 @@ class Candidate:
         threshold = _threshold(validation, predictions.margins[validation.judged])
         shift = threshold * (np.arange(len(heads[0].bias)) == positive_class(features.rows, features.goal))
         heads = [Head(head.weight, head.bias - shift) for head in heads]
-        return cls(heads, validation.predict(heads), threshold, share)
+        return cls(heads, validation.predict(heads), threshold, share, predictions)
 
 
 def _limited(validation: CrossValidation) -> tuple[np.ndarray, Groups, float]:
@@ -123,7 +125,7 @@ class TradeOff:
 
     @classmethod
     def of(cls, validation: CrossValidation, current: Candidate, other: Candidate) -> "TradeOff":
-        """Score a candidate against the current head.
+        """Score a candidate against the current head as it is in use, without a threshold.
 
         Args:
             validation: The rows and the objective. Its `like_train` must not be None.
@@ -132,7 +134,9 @@ class TradeOff:
         """
         assert validation.like_train is not None
         weights = validation.like_train / validation.like_train.sum()
-        losses = current.predictions.correct.astype(float) - other.predictions.correct
+        losses = (current.before_threshold or current.predictions).correct.astype(
+            float
+        ) - other.predictions.correct
         cost, value = (
             float(weights @ losses),
             validation.objective.value(other.predictions.take(validation.judged)),
@@ -141,13 +145,18 @@ class TradeOff:
         error = np.hypot(np.linalg.norm(weights * (losses - cost)), (weights @ weights) * other.share)
         return cls(other.share, value, cost, float(error))
 
+    @property
+    def cautious_cost(self) -> float:
+        """The cost, with a margin for its error."""
+        return self.cost + max(0, COST_ERRORS * self.error - COST_SLACK)
+
     def within(self, points: float) -> bool:
-        """Whether the cost is within a limit, with a margin for its error.
+        """Whether the cautious cost is within a limit.
 
         Args:
             points: The limit, in points of accuracy.
         """
-        return self.cost + max(0, COST_ERRORS * self.error - COST_SLACK) <= points / 100
+        return self.cautious_cost <= points / 100 + 1e-9
 
 
 def blends(validation: CrossValidation, current: Candidate, other: Candidate) -> Iterator[Candidate]:
@@ -168,7 +177,7 @@ def blends(validation: CrossValidation, current: Candidate, other: Candidate) ->
             for old, new in zip(current.heads, other.heads, strict=True)
         ]
         yield Candidate.of(validation, heads, round(share, 2))
-    yield Candidate(current.heads, current.predictions, current.threshold, 0.0)
+    yield replace(current, share=0.0)
 
 
 def within_cost(
@@ -181,9 +190,16 @@ def within_cost(
         current: The current head.
         other: A method's head.
         points: The limit, in points of accuracy on data like train.
+
+    Raises:
+        EmbedkitError: If the threshold makes every blend cost more.
     """
-    return next(
-        own
-        for own in blends(validation, current, other)
-        if TradeOff.of(validation, current, own).within(points)
+    costs = []
+    for own in blends(validation, current, other):
+        if (scored := TradeOff.of(validation, current, own)).within(points):
+            return own
+        costs.append(scored.cautious_cost)
+    raise EmbedkitError(
+        "No head that was tried keeps both the limit on the rate and --max-cost. Relax the rate, or raise --max-cost "
+        f"to {np.ceil(1000 * min(costs)) / 10:g}."
     )

@@ -24,6 +24,7 @@ from embedkit.selection.recommendation import Recommendation
 
 FORMAT_VERSION = 2
 FILE_NAME = "results.parquet"
+REPAIR_RESULTS = "results"  # within the folder that `repair` writes
 METADATA_KEY = b"embedkit"
 AVERAGES = ("worst_group_accuracy", "mean_accuracy", "train_weighted_accuracy")
 JSON_COLUMNS = ("settings", "picked", "inferred", "notes")
@@ -295,12 +296,14 @@ def read_results(folder: str | Path) -> Results:
     """Read the results that `probe` wrote, with their heads.
 
     Args:
-        folder: The results folder, or the Parquet file in it.
+        folder: The results folder, the Parquet file in it, or a folder that `repair` wrote.
 
     Raises:
         EmbedkitError: If they are missing, damaged or from a newer release.
     """
     path = Path(folder) if Path(folder).suffix == ".parquet" else Path(folder) / FILE_NAME
+    if not path.is_file() and (inner := Path(folder, REPAIR_RESULTS, FILE_NAME)).is_file():
+        path = inner
     if not path.is_file() and Path(folder).is_file():
         raise EmbedkitError(
             f"{folder} is a file, not a folder of results. Give the folder that `embedkit probe` wrote, such as "

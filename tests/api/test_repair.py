@@ -23,7 +23,7 @@ def test_one_command_gives_a_report_and_a_model_and_resumes(cli, pictures, tiny_
     command = "repair", pictures, "-b", tiny_resnet, "--describe-with", "none", "-o", "out"
     status, printed, errors = cli(*command, "--json")
     assert status == 0 and "Features: 96 rows" in errors
-    document, results = json.loads(printed), embedkit.read_results("out/results")
+    document, results = json.loads(printed), embedkit.read_results("out")
     assert document["recommendation"]["method"] == results.shipped.method and "slices" in document
     assert "embedkit report" in (tmp_path / document["report"]).read_text()
 
@@ -79,5 +79,10 @@ def test_a_slice_that_an_unused_column_defines_is_repaired(pictures, tiny_resnet
         )
 
     monkeypatch.setattr("embedkit.api.repair.discover", found_by_column)
-    results = embedkit.repair(pictures, tiny_resnet, tmp_path / "out", describe_with="none").results
-    assert results.recommendation.grouped_by == ("inferred_1",) and "dfr" in results.methods
+    with pictures.open() as file:
+        first = next(csv.DictReader(file))
+    for labels in ((), {"id": [first["path"]], "label": [first["label"]]}):
+        results = embedkit.repair(
+            pictures, tiny_resnet, tmp_path / f"out-{len(labels)}", describe_with="none", labels=labels
+        ).results
+        assert results.recommendation.grouped_by == ("inferred_1",) and "dfr" in results.methods

@@ -261,10 +261,23 @@ def test_a_goal_that_cannot_be_met_is_explained(cli, skewed, options, message):
     assert status == 1 and message in errors
 
 
-def test_the_recommended_method_is_always_among_the_results(cli, skewed):
-    command = "probe", skewed[1].path, "-m", "auto", "--positive", "c1", "--max-fpr", "0.2", "--max-cost", "0"
-    document = json.loads(cli(*command, "--json")[1])
-    assert {document["recommendation"][role] for role in ("method", "challenger")} <= {
-        run["method"] for run in document["results"]
-    }
-    assert "false-positive rate" in cli(*command)[1]
+def test_the_cost_of_a_threshold_counts_towards_the_limit(cli, skewed):
+    command = "probe", skewed[1].path, "-m", "auto", "--positive", "c1", "--max-fpr", "0.2", "--max-cost"
+    status, _, errors = cli(*command, "0")
+    assert status == 1 and "No head that was tried keeps both" in errors
+    enough = errors.split()[-1].rstrip(".")
+    document = json.loads(cli(*command, enough, "--json")[1])
+    like_train = {run["method"]: run["test"]["train_weighted_accuracy"] for run in document["results"]}
+    cost = like_train["logistic-unchanged"] - like_train[document["recommendation"]["method"]]
+    assert 0.01 < cost < float(enough) / 100 + 0.02
+    assert "logistic-unchanged is the current head" in cli(*command, enough)[1]
+
+
+def test_groups_that_hold_most_rows_are_not_small(tmp_path):
+    features = shortcut_features(90)
+    site = Categorical(tuple("abcd"), (np.arange(90) % 8 - 4).clip(0).astype(np.int32))
+    labels = Categorical(("c0", "c1"), (np.arange(90) % 8 == 0).astype(np.int32))
+    rows = replace(features.rows, labels=labels, attributes={"site": site})
+    test = embedkit.probe(cache_of(tmp_path / "a.h5", replace(features, rows=rows)), "erm").shipped.test
+    assert max(group.count for group in test.groups) >= 10 and not test.small_groups
+    assert test.worst_group_accuracy == min(group.accuracy for group in test.groups)
