@@ -34,13 +34,13 @@ SEEDS = (1, 2, 3, 4, 5)
 @torch.no_grad()
 def quantise(embedder: Embedder, sample: list) -> None:
     """Convolutions get scales from the sample; a transformer's linear layers find theirs as they run."""
-    net = embedder.net
+    net = embedder.runtime.net
     if sum(isinstance(module, nn.Conv2d) for module in net.modules()) < 2:
         linear = {nn.Linear: quantization.per_channel_dynamic_qconfig}
         net.model = quantization.quantize_dynamic(copy.deepcopy(net.model), linear)
         return
     net.model = prepare_fx(copy.deepcopy(net.model), quantization.get_default_qconfig_mapping("x86"), ())
-    net(embedder.steps.collate(sample))
+    net(embedder.transform.collate(sample))
     net.model = convert_fx(net.model)
 
 
