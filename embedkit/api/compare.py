@@ -70,14 +70,14 @@ def compare(options: CompareOptions) -> Comparison:
         with prober:
             results[name] = prober.results(recommend)
             candidates = prober.cross_validate(results[name]) if recommend else {}
-        places = prober.source.validation().judged[shared[name]] if recommend else np.empty(0, int)
+        places = prober.validation.judged[shared[name]] if recommend else np.empty(0, int)
         judged[name] = {method: own.predictions.take(places) for method, own in candidates.items()}
         if output is not None:
             write_results(Path(output, name), results[name])
     shipped = {name: part.shipped.method for name, part in results.items() if part.shipped}
     if not all(shipped.get(name) in judged[name] for name in names):
         return Comparison(results, {})
-    rows = probers[names[0]].source.validation().objective.rows.take(shared[names[0]])
+    rows = probers[names[0]].validation.objective.rows.take(shared[names[0]])
     return _comparison(results, shipped, judged, Objective.for_choosing(rows, results[names[0]].goal))
 
 
@@ -86,7 +86,7 @@ def _shared_rows(probers: Mapping[str, Prober]) -> dict[str, np.ndarray]:
 
     Each backbone finds its own near-copies, so a few rows may differ.
     """
-    rows = {name: prober.source.validation().objective.rows for name, prober in probers.items()}
+    rows = {name: prober.validation.objective.rows for name, prober in probers.items()}
     ids = reduce(np.intersect1d, (own.ids for own in rows.values()))
     places = {name: np.intersect1d(own.ids, ids, return_indices=True)[1] for name, own in rows.items()}
 

@@ -20,7 +20,7 @@ from embedkit.core.objective import Objective, has_labelled_groups
 from embedkit.core.task import Features, Method, NotApplicable
 from embedkit.errors import EmbedkitError, require_choice
 from embedkit.report.notes import unused_val, with_caveats
-from embedkit.selection.cross_validation import fit_fold
+from embedkit.selection.cross_validation import CrossValidation, fit_fold
 from embedkit.selection.evaluation import Result, run_method, scored_rows
 from embedkit.selection.inferred_groups import GroupInference
 from embedkit.selection.limits import Candidate
@@ -98,6 +98,7 @@ class Prober:
 
     Attributes:
         source: The cache, with the labels from `annotate` and any inferred attributes.
+        validation: The rows that judge. Once `cross_validate` has run, it has the folds that were fitted.
         inference: Infers groups. None if they are labelled or supplied, or if none was found.
         current: The baseline method, which the others are compared with.
         methods: The methods to run, by name, with their settings applied.
@@ -108,6 +109,7 @@ class Prober:
     """
 
     source: AnsweredCache
+    validation: CrossValidation
     inference: GroupInference | None
     current: Method
     methods: dict[str, Method]
@@ -147,7 +149,7 @@ class Prober:
             from embedkit.models.devices import find_device
 
             find_device(options.device)
-        self.seeds, self.inference = options.seeds, None
+        self.seeds, self.inference, self.validation = options.seeds, None, self.source.validation()
         if (
             not all(method.train_only for method in self.methods.values())
             or self.source.samples
@@ -167,7 +169,7 @@ class Prober:
 
         A limit on the cost needs them then too, if train lacks the labels, to tell what train is like.
         """
-        validation = self.source.validation()
+        validation = self.validation
         judged = validation.objective.rows if len(validation.rows) else None
         if judged is None or judged.inferred:
             return
@@ -178,6 +180,7 @@ class Prober:
         if columns := inference.columns(validation.partition):
             features = replace(self.features, rows=replace(self.features.rows, inferred=columns))
             self.source = replace(self.source, features=features)
+            self.validation = self.source.validation()
             self.inference = None if labelled or validation.objective.metric != "worst-group" else inference
 
     def __enter__(self) -> "Prober":
@@ -215,11 +218,14 @@ class Prober:
         }
         results = Results(tuple(runs), rows.classes, grouped_by, source, skipped, goal=goal)
         if goal.has_threshold:
-            results = with_thresholds(self.source, results, self.cross_validate(results))
+            candidates = self.cross_validate(results)
+            results = with_thresholds(self.source, self.validation, results, candidates)
         if recommend and len(results.methods) > 1:
             preferred = self._preferred()
             candidates = self.cross_validate(results)
-            results = with_recommendation(self.source, results, candidates, self.current.name, preferred)
+            results = with_recommendation(
+                self.source, self.validation, results, candidates, self.current.name, preferred
+            )
             if goal.has_threshold and self.current.name in results.methods:
                 own = next(run for run in runs if run.method == self.current.name)
                 results = replace(
@@ -231,22 +237,15 @@ class Prober:
 
     def _preferred(self) -> list[str]:
         """The methods that win a near tie. Those made for a target do so only where its groups cannot decide."""
-        preferred, validation = (
-            [own for own in self.methods.values() if own.preferred],
-            self.source.validation(),
-        )
-        by_mean = (
-            len(validation.rows)
-            and validation.objective.on_target
-            and validation.objective.metric != "worst-group"
-        )
-        return [
-            own.name for own in [own for own in preferred if own.needs_target == bool(by_mean)] or preferred
-        ]
+        preferred, validation = [own for own in self.methods.values() if own.preferred], self.validation
+        on_target = len(validation.rows) > 0 and validation.objective.on_target
+        by_average = on_target and validation.objective.metric != "worst-group"
+        suited = [own for own in preferred if own.needs_target == by_average]
+        return [own.name for own in suited or preferred]
 
     def _on_val(self, results: Results) -> tuple[GroupScore, ...]:
         """The shipped head's out-of-fold accuracy on the judged rows, in the groups that test is scored in."""
-        validation, run = self.source.validation(), results.shipped
+        validation, run = self.validation, results.shipped
         if run is None or len(validation.rows) < FEWEST_ROWS:
             return ()
         if run.method in self.out_of_fold:
@@ -303,12 +302,12 @@ class Prober:
         Returns:
             An entry for each method that runs on every fold, and no entry at all if val has too few rows.
         """
-        if self.out_of_fold or len(self.source.validation().rows) < FEWEST_ROWS:
+        if self.out_of_fold or len(self.validation.rows) < FEWEST_ROWS:
             return self.out_of_fold
         firsts = {name: results.of(name)[0] for name in results.methods}
         # All methods share the folds, so that the groups are inferred once for each.
-        shared = self.source.validation(mode(run.seed for run in firsts.values()))
         by_seed = {seed: self.source.validation(seed) for seed in {run.seed for run in firsts.values()}}
+        self.validation = shared = by_seed[mode(run.seed for run in firsts.values())]
         inferred = [
             self.inference.columns(shared.without(fold)) if self.inference else self.features.rows.inferred
             for fold in shared.folds
@@ -335,7 +334,7 @@ class Prober:
         """Each method's accuracy on the groups that `annotate --attribute` asked about."""
         if not self.source.samples:
             return {}
-        rows, estimates = self.source.validation().rows, {}
+        rows, estimates = self.validation.rows, {}
         samples = [sample.within(rows) for sample in self.source.samples]
         for name, candidate in self.cross_validate(results).items():
             hits = (candidate.predictions.correct[np.searchsorted(rows, sample.rows)] for sample in samples)

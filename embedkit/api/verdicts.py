@@ -19,11 +19,14 @@ MOST_TRADE_OFF_CLASSES = 32  # with more, the trade-off is computed only if the 
 MORE_ROWS = "Label some val rows, drawn at random, in the manifest."
 
 
-def with_thresholds(source: AnsweredCache, results: Results, candidates: Mapping[str, Candidate]) -> Results:
+def with_thresholds(
+    source: AnsweredCache, validation: CrossValidation, results: Results, candidates: Mapping[str, Candidate]
+) -> Results:
     """Return results in which every head has its threshold. A method for which none could be set is left out.
 
     Args:
         source: The cache.
+        validation: The folds that `candidates` were fitted on.
         results: One for each method.
         candidates: The methods' fold heads.
 
@@ -35,7 +38,9 @@ def with_thresholds(source: AnsweredCache, results: Results, candidates: Mapping
             f"{source.cache.path} has too few labelled val rows to set a threshold. {MORE_ROWS}"
         )
     runs = tuple(
-        _adjusted(source, run, candidates[run.method]) for run in results.results if run.method in candidates
+        _adjusted(source, validation, run, candidates[run.method])
+        for run in results.results
+        if run.method in candidates
     )
     skipped = {
         name: f"{name} cannot run: it fails on a cross-validation fold of val, so it has no threshold."
@@ -43,7 +48,7 @@ def with_thresholds(source: AnsweredCache, results: Results, candidates: Mapping
         if name not in candidates
     }
     notes = []
-    if small := too_small_for_limit(source.validation()):
+    if small := too_small_for_limit(validation):
         notes.append(
             f"Val has too few rows of {some(f'[{name}]' for name in small)} to show that the limit holds there, "
             "so the threshold allows no mistake on those rows."
@@ -53,8 +58,10 @@ def with_thresholds(source: AnsweredCache, results: Results, candidates: Mapping
     )
 
 
-def _adjusted(source: AnsweredCache, run: Result, candidate: Candidate) -> Result:
-    head, validation = average(candidate.heads), source.validation()
+def _adjusted(
+    source: AnsweredCache, validation: CrossValidation, run: Result, candidate: Candidate
+) -> Result:
+    head = average(candidate.heads)
     changes = given(
         {"threshold": candidate.threshold, "share": candidate.share if candidate.share < 1 else None}
     )
@@ -71,6 +78,7 @@ def _adjusted(source: AnsweredCache, run: Result, candidate: Candidate) -> Resul
 
 def with_recommendation(
     source: AnsweredCache,
+    validation: CrossValidation,
     results: Results,
     candidates: dict[str, Candidate],
     current: str,
@@ -80,6 +88,7 @@ def with_recommendation(
 
     Args:
         source: The cache.
+        validation: The folds that `candidates` were fitted on.
         results: Of several methods. If the challenger is a blend, it is added.
         candidates: The methods' fold heads. Such a blend is added here too.
         current: The method that represents the head in use.
@@ -88,7 +97,7 @@ def with_recommendation(
     Raises:
         EmbedkitError: If the cost is limited, and val is too small to measure it.
     """
-    validation, limit = source.validation(), results.goal.max_cost
+    limit = results.goal.max_cost
     if len(candidates) < 2 or (limit is not None and current not in candidates):
         reason = (
             "val has too few rows of some class or group for cross-validation."
@@ -116,7 +125,7 @@ def with_recommendation(
         limit is not None
         and (blend := within_cost(validation, candidates[current], candidates[method], limit)).share < 1
     ):
-        run = replace(_adjusted(source, results.of(method)[0], blend), method=method + BLEND)
+        run = replace(_adjusted(source, validation, results.of(method)[0], blend), method=method + BLEND)
         results, candidates[run.method] = replace(results, results=(*results.results, run)), blend
         found = _with_blend(validation, found, candidates[current], run.method, blend, seeds)
     if limit is not None and not TradeOff.of(

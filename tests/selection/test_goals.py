@@ -10,11 +10,12 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import embedkit
 from embedkit import Fit, Head, Method
+from embedkit.api.probe import FitOptions, Prober
 from embedkit.core.groups import by_class
 from embedkit.core.rates import placements
 from embedkit.core.rows import MISSING, Categorical
 from embedkit.selection.bootstrap import best_alternative
-from embedkit.selection.limits import RISK, allowed_mistakes
+from embedkit.selection.limits import RISK, allowed_mistakes, blends
 from tests.discovery.worlds import planted
 from tests.loop import cache_of
 from tests.makers import shortcut_features
@@ -281,3 +282,20 @@ def test_groups_that_hold_most_rows_are_not_small(tmp_path):
     test = embedkit.probe(cache_of(tmp_path / "a.h5", replace(features, rows=rows)), "erm").shipped.test
     assert max(group.count for group in test.groups) >= 10 and not test.small_groups
     assert test.worst_group_accuracy == min(group.accuracy for group in test.groups)
+
+
+def test_blends_are_scored_by_heads_that_never_saw_the_row(tmp_path):
+    features = shortcut_features(240, width=200)
+    coins = Categorical(("c0", "c1"), np.random.default_rng(1).integers(2, size=240).astype(np.int32))
+    features = replace(features, rows=replace(features.rows, labels=coins))
+    cache = cache_of(tmp_path / "a.h5", features)
+    with Prober(cache, ["erm", "adapt"], FitOptions(seeds=[1], max_cost=2)) as prober:
+        candidates = prober.cross_validate(prober.results(True))
+    assert (
+        prober.validation.predict(candidates["adapt"].heads).correct
+        == candidates["adapt"].predictions.correct
+    ).all()
+    # The labels are coin tosses, so only a head that has seen a row can get it right. Other folds show that.
+    for blend in blends(prober.validation, candidates["erm"], candidates["adapt"]):
+        assert blend.predictions.correct.mean() < 0.65
+    assert prober.source.validation(0).predict(candidates["adapt"].heads).correct.mean() > 0.7
