@@ -19,8 +19,8 @@ from benchmarks.speed.measure import heading, ratio, row
 from embedkit import Data
 from embedkit.catalog.methods import METHODS
 from embedkit.config import BackboneSpec, Compute
+from embedkit.core.features import Features
 from embedkit.core.splits import make_partition
-from embedkit.core.task import Features
 from embedkit.data.reading import read_manifest
 from embedkit.models.embedder import Embedder
 from embedkit.models.loaders import load_backbone

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import embedkit
-from embedkit.core.task import partition_of
+from embedkit.core.features import partition_of
 from embedkit.data.tables import write_csv
 from embedkit.report.console import results_view
 from embedkit.store.cache import write_cache

@@ -18,11 +18,11 @@ from embedkit.catalog.methods import METHODS
 from embedkit.cli import make_app
 from embedkit.cli.verbs import VERBS
 from embedkit.config import parameter_docs
+from embedkit.core.labels import Labels
 from embedkit.core.metrics import GroupScore, Scores
 from embedkit.core.rates import GroupRates, Rate
 from embedkit.core.rows import Rows
 from embedkit.core.splits import Partition
-from embedkit.core.task import Labels
 from embedkit.papers.ablations import Ablation
 from embedkit.papers.gather import Reproduction
 from embedkit.papers.recipes import METRICS, Plot, Row, _File

@@ -22,15 +22,15 @@ if TYPE_CHECKING:
     from embedkit.api.report import write_report as write_report
     from embedkit.api.train import train as train
     from embedkit.core.head import Head as Head
+    from embedkit.core.method import Method as Method
     from embedkit.core.task import Fit as Fit
-    from embedkit.core.task import Method as Method
     from embedkit.core.task import Task as Task
     from embedkit.data.manifest import Data as Data
     from embedkit.errors import EmbedkitError as EmbedkitError
     from embedkit.listing import list_catalog as list_catalog
     from embedkit.papers.reproduce import reproduce as reproduce
     from embedkit.store.cache import open_cache as open_cache
-    from embedkit.store.results import read_results as read_results
+    from embedkit.store.results_file import read_results as read_results
 
 # Each name is imported on first use, so that `embedkit --help` loads none of them.
 _MODULES = {
@@ -38,7 +38,7 @@ _MODULES = {
     "EmbedkitError": "errors",
     "Fit": "core.task",
     "Head": "core.head",
-    "Method": "core.task",
+    "Method": "core.method",
     "Task": "core.task",
     "annotate": "api.annotate",
     "compare": "api.compare",
@@ -54,7 +54,7 @@ _MODULES = {
     "open_cache": "store.cache",
     "predict": "api.predict",
     "probe": "api.probe",
-    "read_results": "store.results",
+    "read_results": "store.results_file",
     "repair": "api.repair",
     "reproduce": "papers.reproduce",
     "train": "api.train",

@@ -21,12 +21,14 @@ from sklearn.utils.validation import (
 
 from embedkit.catalog.methods import TRAIN_CLASSES, find_method
 from embedkit.core import metrics
+from embedkit.core.features import Features
 from embedkit.core.groups import groups_of
 from embedkit.core.head import Head, log_softmax, softmax
+from embedkit.core.method import Method, make_task
 from embedkit.core.rows import SPLITS, Categorical, Rows
 from embedkit.core.sampling import rank_within, stream
 from embedkit.core.splits import ROLES, Partition, make_partition
-from embedkit.core.task import Features, Method, NotApplicable, make_task
+from embedkit.core.task import NotApplicable
 from embedkit.data.tables import read_table
 from embedkit.errors import EmbedkitError, require_choice
 from embedkit.methods.retrain import Retrain

@@ -6,9 +6,9 @@ import json
 import numpy as np
 from PIL import Image
 
+from embedkit.core.features import Features
 from embedkit.core.head import Head
 from embedkit.core.rows import Categorical, Rows
-from embedkit.core.task import Features
 
 WORDS = "the a film plot was is very quite not never good fine bad poor long short and but".split()  # noqa: SIM905
 

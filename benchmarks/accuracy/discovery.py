@@ -12,8 +12,8 @@ from benchmarks.accuracy.measure import SEEDS, cached, with_labels
 from benchmarks.accuracy.sources import Folders, build, task_features
 from benchmarks.accuracy.table import PARTS, markdown
 from benchmarks.accuracy.tasks import AccuracyTask
+from embedkit.core.features import Features
 from embedkit.core.groups import groups_of
-from embedkit.core.task import Features
 from embedkit.store.cache import Cache
 from embedkit.store.results import Results
 

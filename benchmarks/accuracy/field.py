@@ -12,10 +12,10 @@ from benchmarks.accuracy.measure import SEEDS, cached
 from benchmarks.accuracy.sources import Folders, build, task_features
 from benchmarks.accuracy.table import PARTS, markdown
 from benchmarks.accuracy.tasks import AccuracyTask
+from embedkit.core.features import Features
 from embedkit.core.groups import groups_of
 from embedkit.core.rows import SPLITS
 from embedkit.core.sampling import stream
-from embedkit.core.task import Features
 
 MOST_POOL_ROWS, ANSWERS, LARGE_GAIN = 1200, 60, 0.15
 FIELD_TASKS = (

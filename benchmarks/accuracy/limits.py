@@ -10,11 +10,11 @@ from benchmarks.accuracy.measure import SEEDS, cached
 from benchmarks.accuracy.sources import Folders, build, task_features
 from benchmarks.accuracy.table import PARTS, markdown
 from benchmarks.accuracy.tasks import AccuracyTask
+from embedkit.core.features import Features
 from embedkit.core.gate import broken_limits
 from embedkit.core.groups import groups_of
 from embedkit.core.metrics import accuracies
 from embedkit.core.objective import train_weights
-from embedkit.core.task import Features
 from embedkit.store.results import Results
 
 MAX_FPR, MAX_COST = 0.1, 2.0

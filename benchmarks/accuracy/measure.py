@@ -12,8 +12,9 @@ import embedkit
 from benchmarks.accuracy.sources import Folders, build, task_features
 from benchmarks.accuracy.tasks import AccuracyTask
 from embedkit.catalog.methods import METHODS
+from embedkit.core.features import Features, partition_of
 from embedkit.core.sampling import stream
-from embedkit.core.task import Features, NotApplicable, partition_of
+from embedkit.core.task import NotApplicable
 from embedkit.selection.evaluation import run_method
 from embedkit.store.cache import Cache, Description, write_cache
 

@@ -10,9 +10,9 @@ import embedkit
 from benchmarks.accuracy.cut import Records, cut_rows
 from benchmarks.accuracy.pictures import FASHION_FILES, draw
 from benchmarks.accuracy.tasks import MNLI, PACS, WATERBIRDS, Cut, Drawn, Source
+from embedkit.core.features import Features
 from embedkit.core.rows import SPLITS
 from embedkit.core.sampling import stream
-from embedkit.core.task import Features
 
 ATTRIBUTES = {PACS: "style", MNLI: "negation", WATERBIRDS: "place"}
 

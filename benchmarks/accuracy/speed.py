@@ -8,10 +8,10 @@ from threadpoolctl import threadpool_limits
 from benchmarks.accuracy.measure import Column, with_labels
 from benchmarks.accuracy.table import markdown
 from embedkit.catalog.methods import METHODS
+from embedkit.core.features import Features
 from embedkit.core.head import blocks
 from embedkit.core.rows import Categorical, Rows
 from embedkit.core.splits import make_partition
-from embedkit.core.task import Features
 from embedkit.selection.evaluation import run_method
 
 WIDTH, FACTORS, SEEDS = 2048, 256, (1, 2, 3)

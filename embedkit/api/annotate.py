@@ -12,10 +12,10 @@ from embedkit.api.slice_search import SliceSearch
 from embedkit.catalog.methods import current_method
 from embedkit.config import NO_TARGET, Goal
 from embedkit.core.head import margins_of, stacked_logits
+from embedkit.core.method import make_task
 from embedkit.core.rows import INFERRED, Rows
 from embedkit.core.sampling import stratified_draw, stream
 from embedkit.core.splits import Partition
-from embedkit.core.task import make_task
 from embedkit.data.manifest import Data
 from embedkit.data.tables import likeness_key, plain_name, tidy, write_csv
 from embedkit.errors import EmbedkitError, require_choice, require_positive, some

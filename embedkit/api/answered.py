@@ -11,10 +11,12 @@ import numpy as np
 from embedkit.api.goals import with_goal
 from embedkit.catalog.methods import current_method
 from embedkit.config import NO_TARGET, Goal
+from embedkit.core.features import Features, partition_of
 from embedkit.core.head import Head
+from embedkit.core.method import make_task
 from embedkit.core.rows import Categorical, Rows
 from embedkit.core.splits import Partition
-from embedkit.core.task import Features, NotApplicable, make_task, partition_of
+from embedkit.core.task import NotApplicable
 from embedkit.errors import EmbedkitError, require_choice, some
 from embedkit.progress import log
 from embedkit.selection.cross_validation import CrossValidation

@@ -9,14 +9,15 @@ import numpy as np
 
 from embedkit.api.probe import FitOptions, Prober
 from embedkit.config import UNLABELLED, takes
+from embedkit.core.method import Method
 from embedkit.core.objective import Objective
 from embedkit.core.predictions import Predictions
 from embedkit.core.sampling import stream
-from embedkit.core.task import Method
 from embedkit.errors import EmbedkitError
 from embedkit.selection.bootstrap import best_alternative
 from embedkit.selection.recommendation import better_than_chance
-from embedkit.store.results import Comparison, Results, require_replaceable, write_results
+from embedkit.store.results import Comparison, Results
+from embedkit.store.results_file import require_replaceable, write_results
 
 
 @dataclass(frozen=True)

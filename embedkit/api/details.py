@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from embedkit.core.features import Features
 from embedkit.core.objective import MIN_GROUP_SIZE
 from embedkit.core.rows import Categorical
-from embedkit.core.task import Features
 from embedkit.report.notes import notes_on
 from embedkit.selection.audit import audit, confusion
 from embedkit.selection.evaluation import scored_rows

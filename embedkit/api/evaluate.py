@@ -12,12 +12,12 @@ from embedkit.api.goals import with_goal
 from embedkit.api.predict import load_classifier, logits_of, settled_classifier
 from embedkit.config import BackboneSpec, Compute, Criteria, DataOptions, Goal, HeadOptions, takes
 from embedkit.core.copies import merged
+from embedkit.core.features import Features
 from embedkit.core.groups import groups_of
 from embedkit.core.head import Head
 from embedkit.core.objective import Objective
 from embedkit.core.rows import SPLITS, Categorical, Rows
 from embedkit.core.splits import Partition
-from embedkit.core.task import Features
 from embedkit.data.manifest import Data, Manifest
 from embedkit.data.reading import as_data, read_manifest, unused_columns
 from embedkit.errors import EmbedkitError

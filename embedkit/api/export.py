@@ -10,9 +10,9 @@ import numpy as np
 from embedkit.api.predict import read_inputs
 from embedkit.catalog.methods import METHODS
 from embedkit.config import NO_HEAD, BackboneSpec
+from embedkit.core.features import partition_of
 from embedkit.core.rows import SPLITS
 from embedkit.core.sampling import evenly
-from embedkit.core.task import partition_of
 from embedkit.data.manifest import Data, Manifest, unreadable_error
 from embedkit.data.reading import read_manifest
 from embedkit.digests import find
@@ -30,7 +30,8 @@ from embedkit.store.exported import (
     write_record,
     write_seen_rows,
 )
-from embedkit.store.results import Results, read_results
+from embedkit.store.results import Results
+from embedkit.store.results_file import read_results
 from embedkit.store.sources import cache_of, data_of, require_same_labels, training_digests
 
 if TYPE_CHECKING:

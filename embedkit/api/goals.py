@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from embedkit.config import NO_TARGET, UNLABELLED, Goal
+from embedkit.core.features import Features
 from embedkit.core.rows import SPLITS, Categorical, Rows
-from embedkit.core.task import Features
 from embedkit.data.tables import likeness_key, plain_name, tidy
 from embedkit.errors import EmbedkitError, unknown
 from embedkit.selection.shift import unlabelled_differ

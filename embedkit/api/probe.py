@@ -14,10 +14,12 @@ from embedkit.api.details import with_details
 from embedkit.api.verdicts import FEWEST_ROWS, with_recommendation, with_thresholds
 from embedkit.catalog.methods import METHODS, current_method, find_method
 from embedkit.config import ChooseBy, Goal, takes
+from embedkit.core.features import Features
 from embedkit.core.groups import groups_of
+from embedkit.core.method import Method
 from embedkit.core.metrics import GroupScore, group_scores
 from embedkit.core.objective import Objective, has_labelled_groups
-from embedkit.core.task import Features, Method, NotApplicable
+from embedkit.core.task import NotApplicable
 from embedkit.errors import EmbedkitError, require_choice
 from embedkit.report.notes import unused_val, with_caveats
 from embedkit.selection.cross_validation import CrossValidation, fit_fold
@@ -27,7 +29,8 @@ from embedkit.selection.limits import Candidate
 from embedkit.selection.scheduler import FitJob, Scheduler
 from embedkit.selection.stratified import StratifiedSample
 from embedkit.store.cache import Cache
-from embedkit.store.results import UNCHANGED, Results, require_replaceable, write_results
+from embedkit.store.results import UNCHANGED, Results
+from embedkit.store.results_file import require_replaceable, write_results
 
 
 @dataclass(frozen=True, kw_only=True)

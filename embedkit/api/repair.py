@@ -26,9 +26,10 @@ from embedkit.progress import log
 from embedkit.report.card import Exported
 from embedkit.report.pages import require_own_page
 from embedkit.selection.shift import random_order
-from embedkit.store import exported, results
+from embedkit.store import exported, results_file
 from embedkit.store.answers import read_answers, require_no_labels
 from embedkit.store.findings import Findings
+from embedkit.store.results import Results
 from embedkit.store.run import is_run
 
 CACHE_NAME, GROUPS_NAME, REPORT_NAME = "features.h5", "groups.csv", "report.html"
@@ -69,7 +70,7 @@ class Repair:
     """
 
     findings: Findings
-    results: results.Results
+    results: Results
     report: Path
     model: Exported
 
@@ -122,7 +123,7 @@ def repair(options: RepairOptions) -> Repair:
         known = read_answers(cache, answers, data.encoding).rows
         if not (known.attributes or known.inferred):
             shared["labels"] = [*answers, folder / GROUPS_NAME]
-    found = probe(cache, output=folder / results.REPAIR_RESULTS, **shared, **options.only(Goal))
+    found = probe(cache, output=folder / results_file.REPAIR_RESULTS, **shared, **options.only(Goal))
     report = write_report(found, folder / REPORT_NAME, data=data)
     log.info("4/4 Exporting the model.")
     return Repair(findings, found, report, export(found, folder / exported.REPAIRED_MODEL, data=data))
@@ -137,7 +138,7 @@ def _require_own_folder(folder: Path, options: RepairOptions) -> None:
     if any(source.resolve().is_relative_to(model.resolve()) for source in sources):
         raise EmbedkitError(f"{model} is the model to be repaired. Choose another -o.")
     exported.require_replaceable(model)
-    results.require_replaceable(folder / results.REPAIR_RESULTS)
+    results_file.require_replaceable(folder / results_file.REPAIR_RESULTS)
     require_no_labels(folder / GROUPS_NAME, GROUP_COLUMNS)
     require_own_page(folder / REPORT_NAME)
 

@@ -16,7 +16,8 @@ from embedkit.report.html import Section, report_page
 from embedkit.report.pages import require_own_page
 from embedkit.store.cache import Cache
 from embedkit.store.findings import Findings, kept_findings
-from embedkit.store.results import Results, read_results
+from embedkit.store.results import Results
+from embedkit.store.results_file import read_results
 from embedkit.store.sources import StaleResults, cache_of, find_examples, find_manifest
 
 

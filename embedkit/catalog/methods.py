@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from embedkit.core.task import Features, Method
+from embedkit.core.features import Features
+from embedkit.core.method import Method
 from embedkit.errors import require_choice
 from embedkit.methods.adapt import adapt
 from embedkit.methods.auto import auto

@@ -137,7 +137,7 @@ def _probe(
         json: Print one JSON document instead of tables.
     """
     from embedkit.report.console import comparison_view, results_view
-    from embedkit.store.results import require_replaceable
+    from embedkit.store.results_file import require_replaceable
 
     _require_fraction(fail_under)
     caches, named = list(map(Path, options.pop("caches"))), list(dict.fromkeys(options.get("methods", ())))

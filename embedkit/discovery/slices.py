@@ -11,10 +11,10 @@ from statistics import NormalDist
 
 import numpy as np
 
+from embedkit.core.features import Features
 from embedkit.core.head import margins_of, stacked_logits
 from embedkit.core.rows import MISSING
 from embedkit.core.sampling import highest_first
-from embedkit.core.task import Features
 from embedkit.core.threads import thread_map
 from embedkit.discovery.completion import AttributeModel
 from embedkit.discovery.flags import Flag, Flags

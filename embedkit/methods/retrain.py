@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from embedkit.core.head import Head
+from embedkit.core.method import fixed
 from embedkit.core.sampling import balanced_subset, balanced_weights, draw_batches
 from embedkit.core.splits import Partition
-from embedkit.core.task import Fit, NotApplicable, Task, fixed
+from embedkit.core.task import Fit, NotApplicable, Task
 from embedkit.errors import EmbedkitError, require_choice, require_positive
 from embedkit.solvers.logistic import fit_logistic
 from embedkit.solvers.optimizers import OptimizerConfig

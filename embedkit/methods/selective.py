@@ -8,8 +8,9 @@ import numpy as np
 
 from embedkit.core.groups import by_class
 from embedkit.core.head import Head, Matrix, blocks, log_softmax, stacked_logits
+from embedkit.core.method import fixed
 from embedkit.core.sampling import balanced_weights, draw_batches, highest_first
-from embedkit.core.task import Fit, NotApplicable, Task, fixed
+from embedkit.core.task import Fit, NotApplicable, Task
 from embedkit.errors import EmbedkitError, require_choice, require_positive
 from embedkit.methods.retrain import SgdMethod
 

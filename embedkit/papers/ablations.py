@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from embedkit.core.features import Features
 from embedkit.core.groups import groups_of
 from embedkit.core.rows import MISSING, Rows
 from embedkit.core.sampling import stratified_draw, stream
 from embedkit.core.splits import Partition
-from embedkit.core.task import Features
 from embedkit.errors import EmbedkitError, require_choice
 from embedkit.selection.evaluation import evaluate
 

@@ -16,7 +16,7 @@ from embedkit.papers.ablations import Ablation
 from embedkit.papers.jobs import finished_run
 from embedkit.papers.plan import Model, Plan, Probe, known_backbone, width_and_bytes
 from embedkit.report.console import table
-from embedkit.store.results import FILE_NAME
+from embedkit.store.results_file import FILE_NAME
 from embedkit.store.run import EARLY_PERCENTS
 
 FLOAT_BYTES = 4

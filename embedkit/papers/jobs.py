@@ -14,9 +14,9 @@ from embedkit.api.extract import extract
 from embedkit.api.probe import probe
 from embedkit.api.train import train
 from embedkit.config import Compute, FeatureOptions, Hardware, ModelOptions
+from embedkit.core.features import partition_of
 from embedkit.core.groups import groups_of
 from embedkit.core.splits import Partition
-from embedkit.core.task import partition_of
 from embedkit.digests import fingerprint
 from embedkit.errors import EmbedkitError
 from embedkit.models.ray import ray_workers
@@ -25,7 +25,8 @@ from embedkit.papers.plan import Model, Plan, Probe
 from embedkit.progress import log
 from embedkit.selection.evaluation import Result
 from embedkit.store.cache import Cache
-from embedkit.store.results import FILE_NAME, Results, read_results
+from embedkit.store.results import Results
+from embedkit.store.results_file import FILE_NAME, read_results
 from embedkit.store.run import Run, is_run, open_run
 
 

@@ -13,7 +13,7 @@ from embedkit.catalog.backbones import MEHTA, PaperBackbone
 from embedkit.catalog.benchmarks import BENCHMARKS, Options
 from embedkit.catalog.methods import find_method
 from embedkit.config import BackboneSpec, Compute, FeatureOptions, ModelOptions, Optimization, Training, given
-from embedkit.core.task import Method
+from embedkit.core.method import Method
 from embedkit.digests import fingerprint, paths_digest
 from embedkit.errors import EmbedkitError, require_choice
 from embedkit.inputs import KINDS

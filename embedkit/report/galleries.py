@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from embedkit.core.features import Features
 from embedkit.core.groups import groups_of
 from embedkit.core.predictions import Predictions
 from embedkit.core.rows import MISSING
 from embedkit.core.sampling import evenly, highest_first
-from embedkit.core.task import Features
 from embedkit.inputs.base import Example
 from embedkit.report.html import Gallery, GalleryItem
 from embedkit.report.wording import failure

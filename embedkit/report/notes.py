@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from embedkit.config import UNLABELLED
+from embedkit.core.features import Features
 from embedkit.core.gate import broken_limits
 from embedkit.core.groups import groups_of
 from embedkit.core.metrics import GroupScore, Scores, group_scores
 from embedkit.core.splits import Partition
-from embedkit.core.task import Features
 from embedkit.errors import some
 from embedkit.selection.evaluation import Result, fitted_rows, scored_rows
 from embedkit.store.results import Results

@@ -6,13 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
+from embedkit.core.features import Features
 from embedkit.core.head import Head
+from embedkit.core.method import Method, make_task
 from embedkit.core.objective import Objective, has_labelled_groups, train_weights
 from embedkit.core.predictions import Predictions
 from embedkit.core.rows import Categorical, Rows
 from embedkit.core.sampling import stream
 from embedkit.core.splits import Partition, with_every_class_in_pool
-from embedkit.core.task import Features, Method, make_task
 
 FOLDS = 3
 

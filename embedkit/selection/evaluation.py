@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from embedkit.core.features import Features
 from embedkit.core.groups import by_class, groups_of
 from embedkit.core.head import Head, stacked_predictions
 from embedkit.core.intervals import wilson_interval
+from embedkit.core.method import Method, make_task
 from embedkit.core.metrics import GroupScore, Scores, group_scores
 from embedkit.core.objective import Objective
 from embedkit.core.rows import Rows
 from embedkit.core.splits import Partition
-from embedkit.core.task import Features, Fit, Method, NotApplicable, make_task
+from embedkit.core.task import Fit, NotApplicable
 
 # A class's rows without an attribute are checked if there are this many, or as many as in the smallest group.
 FEWEST_UNGROUPED = 10

@@ -7,9 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from embedkit.catalog.methods import METHODS
+from embedkit.core.features import Features
+from embedkit.core.method import make_task
 from embedkit.core.rows import Categorical
 from embedkit.core.splits import Partition
-from embedkit.core.task import Features, Task, make_task
+from embedkit.core.task import Task
 from embedkit.core.threads import one_blas_thread
 from embedkit.discovery.attributes import attributes_of
 from embedkit.discovery.sample import Sample

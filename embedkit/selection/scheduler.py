@@ -7,8 +7,10 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from embedkit.core.features import Features
+from embedkit.core.method import Method
 from embedkit.core.splits import Partition
-from embedkit.core.task import Features, Method, NotApplicable
+from embedkit.core.task import NotApplicable
 from embedkit.progress import progress
 from embedkit.selection.workers import WorkerPool
 

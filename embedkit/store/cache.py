@@ -12,9 +12,9 @@ import h5py
 import numpy as np
 
 from embedkit.core.copies import Blocks, find_clusters
+from embedkit.core.features import Features
 from embedkit.core.head import Head, blocks
 from embedkit.core.rows import Categorical, Rows
-from embedkit.core.task import Features
 from embedkit.digests import arrays_digest, fingerprint
 from embedkit.errors import EmbedkitError, some
 from embedkit.files import atomic_write, require_known_format, require_writable

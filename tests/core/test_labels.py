@@ -7,9 +7,9 @@ import pytest
 
 from embedkit import EmbedkitError, Fit, Method
 from embedkit.catalog.methods import METHODS
+from embedkit.core.method import make_task
 from embedkit.core.rows import Categorical
 from embedkit.core.splits import ROLES, make_partition
-from embedkit.core.task import make_task
 from embedkit.selection.evaluation import run_method
 from tests.makers import shortcut_features
 

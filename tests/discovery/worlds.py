@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from embedkit.core.features import Features
 from embedkit.core.rows import Categorical, Rows
-from embedkit.core.task import Features
 
 TRAIN, VAL, TEST = 1500, 600, 1200
 

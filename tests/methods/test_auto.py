@@ -13,9 +13,10 @@ from torch.nn.functional import cross_entropy
 
 from embedkit import Head
 from embedkit.catalog.methods import METHODS
+from embedkit.core.features import Features
 from embedkit.core.groups import crossed
 from embedkit.core.rows import Categorical
-from embedkit.core.task import Features, NotApplicable
+from embedkit.core.task import NotApplicable
 from embedkit.methods import auto
 from embedkit.methods.auto import stacking
 from embedkit.solvers.ridge import Components

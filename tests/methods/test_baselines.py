@@ -17,9 +17,10 @@ from torch.nn.functional import cross_entropy
 from embedkit import EmbedkitError, Fit, Head, read_results
 from embedkit.catalog.methods import METHODS
 from embedkit.core.groups import nearest_class
+from embedkit.core.method import make_task
 from embedkit.core.sampling import capped, draw_batches, stream
 from embedkit.core.splits import make_partition
-from embedkit.core.task import NotApplicable, make_task
+from embedkit.core.task import NotApplicable
 from embedkit.selection.evaluation import run_method
 from embedkit.solvers.scaling import usual_scaling
 from tests.makers import shortcut_features

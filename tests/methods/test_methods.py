@@ -11,9 +11,9 @@ from sklearn.preprocessing import StandardScaler
 from embedkit import EmbedkitError, Fit
 from embedkit.catalog.methods import METHODS
 from embedkit.core.head import Head, log_softmax
+from embedkit.core.method import make_task
 from embedkit.core.rows import Categorical
 from embedkit.core.splits import make_partition
-from embedkit.core.task import make_task
 from embedkit.methods.selective import dropout_log_probabilities, kl_divergence, total_variation
 from embedkit.selection.evaluation import evaluate, run_method
 from tests.makers import shortcut_features

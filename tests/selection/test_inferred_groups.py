@@ -7,9 +7,9 @@ import pytest
 import embedkit
 from embedkit import EmbedkitError
 from embedkit.api.probe import FitOptions, Prober
+from embedkit.core.features import partition_of
 from embedkit.core.rows import Categorical
 from embedkit.core.sampling import stratified_draw
-from embedkit.core.task import partition_of
 from embedkit.selection import stratified
 from embedkit.selection.cross_validation import CrossValidation
 from embedkit.selection.inferred_groups import GroupInference

@@ -19,8 +19,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import embedkit
 from embedkit.catalog.methods import METHODS
+from embedkit.core.features import Features
 from embedkit.core.splits import make_partition
-from embedkit.core.task import Features
 from embedkit.core.threads import cores, product, stop_if_abandoned, thread_budget, thread_map
 from embedkit.selection import scheduler
 from embedkit.selection.evaluation import run_method

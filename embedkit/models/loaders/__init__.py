@@ -19,7 +19,7 @@ from embedkit.models.loaders.checkpoints import load_checkpoint
 from embedkit.models.loaders.class_outputs import with_class_outputs
 from embedkit.models.loaders.grey import with_stem_channels
 from embedkit.store.exported import HEAD_NAME, verify_export
-from embedkit.store.results import FILE_NAME as RESULTS_FILE
+from embedkit.store.results_file import FILE_NAME as RESULTS_FILE
 from embedkit.store.run import is_run, open_run
 
 LIBRARIES = {"timm": "timm", "torchvision": "torchvision", "hf": "transformers"}
