@@ -257,7 +257,11 @@ def test_two_tabs_merge_their_answers(start, write):
 def test_answers_follow_their_rows_and_classes_into_a_new_page(start, write):
     first = start(write(range(3)))
     press(first, "1", "2", "3")
+    # Chromium passes stored items between its processes with a delay.
+    other = start(write(range(3)))
+    wait_for(lambda: saved(other) == list(PETS))
     first.close()
+    other.close()
     fewer = start(write([1, 5], PETS[::-1]))
     assert "2 answers for rows or classes that this page lacks" in fewer.text("#earlier")
     assert fewer.text("#place") == "Row 2 of 2" and saved(fewer) == ["dog", ""]
