@@ -19,6 +19,7 @@ Activation = Literal[
 ]
 Metric = Literal["auto", "worst-group", "mean", "balanced", "auroc"]
 
+MIN_GROUP_SIZE = 10
 NO_TARGET, UNLABELLED = "none", "unlabelled"  # values of `Criteria.target`
 NO_HEAD = "none"  # a value of `ModelOptions.head_prefix`
 
@@ -285,6 +286,11 @@ class Criteria(Config):
                 raise EmbedkitError(f"{flag} takes a fraction between 0 and 1, as in 0.1, not {rate:g}.")
             if rate is not None and self.positive is None:
                 raise EmbedkitError(f"{flag} needs the class to detect. Name it with --positive.")
+
+    @property
+    def fewest_group_rows(self) -> int:
+        """The rows that a group needs in order to decide."""
+        return self.min_group_size or MIN_GROUP_SIZE
 
     @property
     def has_threshold(self) -> bool:

@@ -1,16 +1,16 @@
 """How well `discover` finds the true minorities, beside cleanlab, and how well 40 answers measure the worst group."""
 
 import csv
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
 import numpy as np
 
 import embedkit
-from benchmarks.accuracy.measure import SEEDS, cached, with_labels
-from benchmarks.accuracy.sources import Folders, build, task_features
-from benchmarks.accuracy.table import PARTS, markdown
+from benchmarks.accuracy.measure import cached, with_labels
+from benchmarks.accuracy.runs import measured
+from benchmarks.accuracy.sources import Folders
+from benchmarks.accuracy.table import markdown
 from benchmarks.accuracy.tasks import AccuracyTask
 from embedkit.core.features import Features
 from embedkit.core.groups import groups_of
@@ -133,16 +133,9 @@ def _line(name: str, runs: Sequence[dict[str, float]]) -> list[str]:
 
 def discovery_table(tasks: Sequence[AccuracyTask], folders: Folders) -> str:
     """It covers the tasks with a skewed val or with no cue."""
-    lines = []
-    for title, aside in PARTS.items():
-        runs = []
-        for task in (task for task in tasks if task.aside == aside and (task.skewed or not task.has_cue)):
-            print(task.name, file=sys.stderr)
-            source = build(task.source, folders)
-            own = [measure_run(task, task_features(*source, task.cut, seed), seed) for seed in SEEDS]
-            lines.append(_line(task.name, own))
-            runs += own
-        lines += [_line(f"**{title}**", runs)] if runs else []
+    chosen = [task for task in tasks if task.skewed or not task.has_cue]
+    found = measured(chosen, folders, measure_run)
+    lines = [_line(name, runs) for name, runs in found]
     header = [
         "Task",
         "Minorities found",

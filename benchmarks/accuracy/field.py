@@ -1,6 +1,5 @@
 """Field tasks: train and val hold only majority groups, while an unlabelled pool and test come from the field."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -9,8 +8,9 @@ import numpy as np
 
 import embedkit
 from benchmarks.accuracy.measure import SEEDS, cached
-from benchmarks.accuracy.sources import Folders, build, task_features
-from benchmarks.accuracy.table import PARTS, markdown
+from benchmarks.accuracy.runs import measured
+from benchmarks.accuracy.sources import Folders
+from benchmarks.accuracy.table import markdown
 from benchmarks.accuracy.tasks import AccuracyTask
 from embedkit.core.features import Features
 from embedkit.core.groups import groups_of
@@ -88,12 +88,12 @@ def measure_run(truth: Features, pool: np.ndarray, seed: int) -> dict[str, float
     }
 
 
-def _line(name: str, tasks: Sequence[Sequence[dict[str, float]]]) -> list[str]:
+def _line(name: str, runs: Sequence[dict[str, float]]) -> list[str]:
     """The best method is the one with the best average over a task's seeds."""
-    means = [{key: np.mean([run.get(key, 0) for run in runs]) for key in runs[0]} for runs in tasks]
+    tasks = [runs[start : start + len(SEEDS)] for start in range(0, len(runs), len(SEEDS))]
+    means = [{key: np.mean([run.get(key, 0) for run in own]) for key in own[0]} for own in tasks]
     for own, metric in product(means, ("worst", "mean")):
         own[f"best {metric}"] = max(value for key, value in own.items() if key.startswith(metric))
-    runs = [run for own in tasks for run in own]
     noticed, large, reliable = (sum(run[key] for run in runs) for key in ("noticed", "large", "reliable"))
     keys = (f"{head} {metric}" for metric in ("worst", "mean") for head in ("current", "shipped", "best"))
     figures = (f"{100 * np.mean([own[key] for own in means]):.1f}" for key in keys)
@@ -101,20 +101,11 @@ def _line(name: str, tasks: Sequence[Sequence[dict[str, float]]]) -> list[str]:
 
 
 def field_table(tasks: Sequence[AccuracyTask], folders: Folders) -> str:
-    lines = []
-    for title, aside in PARTS.items():
-        part = []
-        for task in (task for task in tasks if task.aside == aside and task.name in FIELD_TASKS):
-            print(task.name, file=sys.stderr)
-            source = build(task.source, folders)
-            part.append(
-                [
-                    measure_run(*field_task(task_features(*source, task.cut, seed), seed), seed)
-                    for seed in SEEDS
-                ]
-            )
-            lines.append(_line(task.name, part[-1:]))
-        lines += [_line(f"**{title}**", part)] if part else []
+    chosen = [task for task in tasks if task.name in FIELD_TASKS]
+    found = measured(
+        chosen, folders, lambda _, features, seed: measure_run(*field_task(features, seed), seed)
+    )
+    lines = [_line(name, runs) for name, runs in found]
     heads = [
         f"{metric}, {head}" for metric in ("Worst group", "Mean") for head in ("current", "shipped", "best")
     ]

@@ -1,14 +1,14 @@
 """Whether `--max-fpr` and `--max-cost` hold on test, with attribute labels on train and val."""
 
-import sys
 from collections.abc import Sequence
 
 import numpy as np
 
 import embedkit
-from benchmarks.accuracy.measure import SEEDS, cached
-from benchmarks.accuracy.sources import Folders, build, task_features
-from benchmarks.accuracy.table import PARTS, markdown
+from benchmarks.accuracy.measure import cached
+from benchmarks.accuracy.runs import measured
+from benchmarks.accuracy.sources import Folders
+from benchmarks.accuracy.table import markdown
 from benchmarks.accuracy.tasks import AccuracyTask
 from embedkit.core.features import Features
 from embedkit.core.gate import broken_limits
@@ -67,16 +67,9 @@ def _line(name: str, runs: Sequence[dict[str, float]]) -> list[str]:
 
 
 def limits_table(tasks: Sequence[AccuracyTask], folders: Folders) -> str:
-    lines = []
-    for title, aside in PARTS.items():
-        runs = []
-        for task in (task for task in tasks if task.aside == aside and task.name in LIMIT_TASKS):
-            print(task.name, file=sys.stderr)
-            source = build(task.source, folders)
-            own = [measure_run(task_features(*source, task.cut, seed), seed) for seed in SEEDS]
-            lines.append(_line(task.name, own))
-            runs += own
-        lines += [_line(f"**{title}**", runs)] if runs else []
+    chosen = [task for task in tasks if task.name in LIMIT_TASKS]
+    found = measured(chosen, folders, lambda _, features, seed: measure_run(features, seed))
+    lines = [_line(name, runs) for name, runs in found]
     header = [
         "Task",
         "Rate within its interval",

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from embedkit.core.features import Features
-from embedkit.core.objective import MIN_GROUP_SIZE
 from embedkit.core.rows import Categorical
 from embedkit.report.notes import notes_on
 from embedkit.selection.audit import audit, confusion
@@ -27,6 +26,6 @@ def with_details(results: Results, features: Features, attributes: Mapping[str, 
     return replace(
         results,
         notes=(*notes_on(features, results.results, results.grouped_by), *results.notes),
-        audit=audit(rows, correct, features.rows.attributes, results.goal.min_group_size or MIN_GROUP_SIZE),
+        audit=audit(rows, correct, features.rows.attributes, results.goal.fewest_group_rows),
         confusion={name: confusion(rows, own.predicted) for name, own in predictions.items()},
     )

@@ -15,7 +15,7 @@ from embedkit.api.verdicts import FEWEST_ROWS, with_recommendation, with_thresho
 from embedkit.catalog.methods import METHODS, current_method, find_method
 from embedkit.config import ChooseBy, Goal, takes
 from embedkit.core.features import Features
-from embedkit.core.groups import groups_of
+from embedkit.core.groups import classes_of, groups_of
 from embedkit.core.method import Method
 from embedkit.core.metrics import GroupScore, group_scores
 from embedkit.core.objective import Objective, has_labelled_groups
@@ -258,7 +258,7 @@ class Prober:
         else:
             return ()
         rows, correct = validation.objective.rows, predictions.correct[validation.judged]
-        classes = group_scores(correct, groups_of(replace(rows, attributes={})))
+        classes = group_scores(correct, classes_of(rows))
         return (*classes, *(group_scores(correct, groups_of(rows)) if rows.attributes else ()))
 
     def _run(self) -> tuple[list[Result], dict[str, str]]:

@@ -92,6 +92,15 @@ def by_class(labels: np.ndarray, names: tuple[str, ...], clusters: np.ndarray | 
     return Groups(names, np.arange(len(names)), labels[None], clusters=clusters)
 
 
+def classes_of(rows: Rows) -> Groups:
+    """Make one group of each class of some rows, whatever their attributes.
+
+    Args:
+        rows: The rows.
+    """
+    return by_class(rows.labels.codes, rows.classes, rows.clusters)
+
+
 def groups_of(rows: Rows) -> Groups:
     """Make a group of every class with every value of each attribute.
 

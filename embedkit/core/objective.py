@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from embedkit.config import Criteria
-from embedkit.core.groups import Groups, by_class, groups_of
+from embedkit.core.groups import Groups, by_class, classes_of, groups_of
 from embedkit.core.metrics import Scores, accuracies, score
 from embedkit.core.predictions import Predictions
 from embedkit.core.rates import auroc, gaps, placements, rates_by_group
@@ -18,7 +18,7 @@ METRIC_NAMES = {
     "balanced": "balanced accuracy",
     "auroc": "AUROC",
 }
-MIN_GROUP_SIZE, MOST_IN_SMALL_GROUPS = 10, 0.25
+MOST_IN_SMALL_GROUPS = 0.25
 # When choosing, small groups are pooled, since a skewed val may have no other minority rows. The pool needs this many.
 FEWEST_POOLED_ROWS = 5
 FEWEST_TARGET_GROUP_ROWS = (
@@ -71,10 +71,10 @@ class Objective:
             rows: Rows that all have a class.
             criteria: What the user has asked for.
         """
-        fewest = criteria.min_group_size or MIN_GROUP_SIZE
+        fewest = criteria.fewest_group_rows
         if rows.by_inferred().has_attribute.any() and not has_labelled_groups(rows):
             return cls(rows, _inferred_groups(rows, fewest), tuple(rows.inferred), True, criteria)
-        groups, classes = groups_of(rows), by_class(rows.labels.codes, rows.classes, rows.clusters)
+        groups, classes = groups_of(rows), classes_of(rows)
         members = groups.members.copy()
         small = np.append(groups.counts() < fewest, False)[members]
         # Where most rows lack an attribute, the noise of its few labels would decide what all rows decide better.
@@ -113,7 +113,7 @@ class Objective:
         return {
             "worst-group": self.groups,
             "mean": by_class(0 * labels, ("all",), clusters),
-            "balanced": by_class(labels, self.rows.classes, clusters),
+            "balanced": classes_of(self.rows),
             "auroc": by_class(self.is_positive.astype(int), ("negative", "positive"), clusters),
         }[self.metric]
 
@@ -151,7 +151,7 @@ class Objective:
             train: The rows whose group shares give the train-weighted accuracy.
         """
         rows, criteria, correct = self.rows, self.criteria, predictions.correct
-        fewest, weights = criteria.min_group_size or MIN_GROUP_SIZE, train_weights(rows, train)
+        fewest, weights = criteria.fewest_group_rows, train_weights(rows, train)
         counts = self.groups.counts()
         # If small groups hold much of the data, the one or two others say little about the worst.
         all_count = (
@@ -164,9 +164,7 @@ class Objective:
         return replace(
             score(correct, self.groups, 1 if all_count else fewest),
             train_weighted_accuracy=None if weights is None else float(np.average(correct, weights=weights)),
-            balanced_accuracy=float(
-                accuracies(correct[None], by_class(rows.labels.codes, rows.classes)).mean()
-            ),
+            balanced_accuracy=float(accuracies(correct[None], classes_of(rows)).mean()),
             auroc=auroc(predictions.margins, self.is_positive, rows.clusters) if ranked else None,
             rates=rates,
             gaps=gaps(rates, fewest),
@@ -208,7 +206,7 @@ def _one_group(name: str, members: np.ndarray) -> Groups:
 
 def _inferred_groups(rows: Rows, fewest: int) -> Groups:
     """The inferred groups that are large enough to judge by, all minorities as one group, and the classes."""
-    groups, classes = groups_of(rows.by_inferred()), by_class(rows.labels.codes, rows.classes)
+    groups, classes = groups_of(rows.by_inferred()), classes_of(rows)
     counts = groups.counts()
     small = np.append(counts < fewest, False)[groups.members]
     rare = np.append(counts < MINORITY_SHARE * classes.counts()[groups.classes], False)[groups.members]

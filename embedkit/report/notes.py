@@ -8,7 +8,7 @@ import numpy as np
 from embedkit.config import UNLABELLED
 from embedkit.core.features import Features
 from embedkit.core.gate import broken_limits
-from embedkit.core.groups import groups_of
+from embedkit.core.groups import classes_of
 from embedkit.core.metrics import GroupScore, Scores, group_scores
 from embedkit.core.splits import Partition
 from embedkit.errors import some
@@ -122,9 +122,7 @@ def with_caveats(
     test, notes = scored_rows(rows, partition.test), list[str]()
     caveats = [*_target_caveats(results, features)]
     if results.shipped:
-        classes = group_scores(
-            features.predictions(run.head, test).correct, groups_of(replace(rows.take(test), attributes={}))
-        )
+        classes = group_scores(features.predictions(run.head, test).correct, classes_of(rows.take(test)))
         caveats += [*_near_majority_class(run, classes), *_far_below_val(run, classes, on_val)]
         caveats += [f"{run.method} {reason}" for reason in broken_limits(run.test, results.goal)]
     if count := int(np.sum(rows.related(test, fitted_rows(features, partition)))):

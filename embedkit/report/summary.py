@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from embedkit.core.metrics import GroupScore
-from embedkit.core.objective import METRIC_NAMES, MIN_GROUP_SIZE
+from embedkit.core.objective import METRIC_NAMES
 from embedkit.errors import some
 from embedkit.report import wording
 from embedkit.report.notes import MATTERS_FROM, collapsed_groups
@@ -141,7 +141,7 @@ def _by_group(results: Results, before: Result, after: Result) -> Iterator[Diffe
 
     fewest = min(group.count for group in before.test.groups if group.name not in before.test.small_groups)
     for old, new in zip(groups(before), groups(after), strict=True):
-        if old.count >= min(fewest, results.goal.min_group_size or MIN_GROUP_SIZE):
+        if old.count >= min(fewest, results.goal.fewest_group_rows):
             yield Difference(old.name, old.accuracy, new.accuracy)
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from embedkit.core.groups import by_class, groups_of
+from embedkit.core.groups import by_class, classes_of, groups_of
 from embedkit.core.metrics import accuracies, worst_group_accuracy
-from embedkit.core.objective import MIN_GROUP_SIZE, Objective, has_labelled_groups
+from embedkit.core.objective import Objective, has_labelled_groups
 from embedkit.core.predictions import Predictions
 from embedkit.core.sampling import stream
 from embedkit.selection.bootstrap import Change, beats_guessing, best_alternative, level_with_current
@@ -143,7 +143,7 @@ def better_than_chance(objective: Objective, judged: list[Predictions]) -> np.nd
     if objective.metric == "worst-group":
         return beats_guessing(credit, objective.groups)
     rows = objective.rows
-    classes = by_class(rows.labels.codes, rows.classes, rows.clusters)
+    classes = classes_of(rows)
     return beats_guessing(credit, objective.metric_groups if objective.metric == "auroc" else classes)
 
 
@@ -156,9 +156,7 @@ def _may_hide_a_group(objective: Objective) -> bool:
     """Whether the groups are inferred, or a labelled one has too few rows to count by itself."""
     if objective.inferred or not has_labelled_groups(objective.rows):
         return objective.inferred
-    return bool(
-        (groups_of(objective.rows).counts() < (objective.criteria.min_group_size or MIN_GROUP_SIZE)).any()
-    )
+    return bool((groups_of(objective.rows).counts() < objective.criteria.fewest_group_rows).any())
 
 
 def _winner(
@@ -177,7 +175,7 @@ def _winner(
         # in balanced accuracy is then still the better bet, though not a reliable one.
         balanced = accuracies(
             np.array([own.correct for own in judged]),
-            by_class(objective.rows.labels.codes, objective.rows.classes),
+            classes_of(objective.rows),
         ).mean(axis=1)
         if (leading := preferred & (balanced > balanced[0]))[1:].any():
             winner, gain = best_alternative(
