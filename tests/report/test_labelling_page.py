@@ -259,7 +259,7 @@ def test_answers_follow_their_rows_and_classes_into_a_new_page(start, write):
     press(first, "1", "2", "3")
     # Chromium passes stored items between its processes with a delay.
     other = start(write(range(3)))
-    wait_for(lambda: saved(other) == list(PETS))
+    wait_for(lambda: "3 of 3" in other.text("#status"))
     first.close()
     other.close()
     fewer = start(write([1, 5], PETS[::-1]))
